@@ -1,0 +1,1 @@
+"""The command line, the loop, its proposers, the history and promotion."""
