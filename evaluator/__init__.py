@@ -1,5 +1,64 @@
 """Builds, checks and times candidates. Importing this package does not import torch."""
 
+from evaluator.candidate import Candidate, candidate_from, read_candidate
+from evaluator.cases import between, neighbours
 from evaluator.errors import InputError, MachineError
+from evaluator.executor import Executor, LocalExecutor
+from evaluator.files import read_text
+from evaluator.op import Op, described, read_op
+from evaluator.records import (
+    BASELINE,
+    Contest,
+    Evaluation,
+    Job,
+    Limit,
+    Machine,
+    Objective,
+    Race,
+    Standings,
+    Status,
+    Times,
+    Timing,
+)
+from evaluator.runtime.cache import cache_folder
+from evaluator.runtime.signature import Point, distance, nearest
+from evaluator.spec import Spec
+from evaluator.stats import MARGIN, Speedup, geometric_mean, is_faster, won
 
-__all__ = ["InputError", "MachineError"]
+__all__ = [
+    "BASELINE",
+    "MARGIN",
+    "Candidate",
+    "Contest",
+    "Evaluation",
+    "Executor",
+    "InputError",
+    "Job",
+    "Limit",
+    "LocalExecutor",
+    "Machine",
+    "MachineError",
+    "Objective",
+    "Op",
+    "Point",
+    "Race",
+    "Spec",
+    "Speedup",
+    "Standings",
+    "Status",
+    "Times",
+    "Timing",
+    "between",
+    "cache_folder",
+    "candidate_from",
+    "described",
+    "distance",
+    "geometric_mean",
+    "is_faster",
+    "nearest",
+    "neighbours",
+    "read_candidate",
+    "read_op",
+    "read_text",
+    "won",
+]

@@ -1,0 +1,123 @@
+"""The seam between the loop and whatever runs its jobs, and the executor for this machine."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from pydantic import BaseModel
+
+from evaluator.channel import Channel
+from evaluator.errors import InputError, MachineError
+from evaluator.records import Evaluation, Job, Machine, Race, Setup, Standings
+from evaluator.runtime.cache import cache_folder
+
+KEPT = re.compile(
+    r"PATH|HOME|LANG|LC_.*|TMPDIR|CC|CXX|CPATH|(LD_)?LIBRARY_PATH|PYTHON(PATH|HOME|USERBASE|PYCACHEPREFIX|DONTWRITEBYTECODE)"
+    r"|(CUDA|NVIDIA|TRITON|OPENBLAS|FLASHINFER)_.*"
+)
+DROPPED = re.compile(r".*(KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH).*|TRITON_(INTERPRET|ALWAYS_COMPILE|.*CACHE.*)")
+
+
+class Executor(Protocol):
+    def machine(self) -> Machine: ...
+
+    def prepare(self, job: Job) -> None:
+        """A hint that this job comes soon, so that its build may start."""
+
+    def evaluate(self, job: Job) -> Evaluation: ...
+
+    def race(self, race: Race) -> Standings: ...
+
+
+def environment() -> dict[str, str]:
+    """Only what compilers and CUDA need. Keys are left behind here, so no worker's memory ever holds one."""
+    kept = {name: text for name, text in os.environ.items() if KEPT.fullmatch(name) and not DROPPED.fullmatch(name)}
+    for name in ("PYTHONPATH", "PATH"):
+        folders = [os.path.abspath(folder) for folder in kept.get(name, "").split(os.pathsep) if folder]
+        kept[name] = os.pathsep.join(folders + [os.path.dirname(sys.executable)] * (name == "PATH"))
+    # A process that has started a pool of threads can't fork safely.
+    return kept | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
+class LocalExecutor:
+    """Starts the warm parent at once and talks to its judge. The workers end when this process does, however it ends."""
+
+    def __init__(
+        self, target: str = "sm_90", hidden: Sequence[Path] = (), progress: Callable[[str], None] = lambda text: None
+    ) -> None:
+        self.progress = progress
+        self.known: Machine | None = None
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        settings = {
+            "channel": theirs.fileno(),
+            "target": target,
+            "hidden": [str(path) for path in (*hidden, Path.home())],
+            "cache": str(cache_folder()),
+        }
+        home = str(Path(__file__).parent.parent)
+        start = f"import sys; sys.path.append({home!r}); from evaluator.worker.parent import main; main()"
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", start, json.dumps(settings)],
+            stdin=subprocess.PIPE,  # the lifeline: the parent cleans up when it closes
+            stdout=self.log,
+            stderr=self.log,
+            pass_fds=[theirs.fileno()],
+            env=environment(),
+            start_new_session=True,
+        )
+        theirs.close()
+
+    def machine(self) -> Machine:
+        self.known = self.known or Machine.model_validate(self.ask("machine"))
+        return self.known
+
+    def setup(self) -> Setup:
+        return Setup.model_validate(self.ask("setup"))
+
+    def prepare(self, job: Job) -> None:
+        self.ask("prepare", job)
+
+    def evaluate(self, job: Job) -> Evaluation:
+        return Evaluation.model_validate(self.ask("evaluate", job))
+
+    def race(self, race: Race) -> Standings:
+        return Standings.model_validate(self.ask("race", race))
+
+    def ask(self, what: str, about: BaseModel | None = None) -> Any:
+        try:
+            self.channel.send({"do": what, "about": about and about.model_dump()})
+            while "progress" in (reply := self.channel.receive()):
+                self.progress(reply["progress"])
+        except (EOFError, ConnectionError):
+            self.log.seek(0)
+            last = self.log.read()[-3000:].decode(errors="replace").strip() or "it left no message (out of memory?)"
+            raise MachineError(f"the evaluator stopped: {last}") from None
+        if "error" in reply:
+            raise (InputError if reply["users_fault"] else MachineError)(reply["error"])
+        return reply["result"]
+
+    def close(self) -> None:
+        assert self.process.stdin
+        self.process.stdin.close()
+        self.channel.sock.close()
+        if self.known is None:
+            self.process.terminate()  # it may still be importing torch, and then has nothing to clean up
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(30)
+        self.log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

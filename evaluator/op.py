@@ -1,0 +1,88 @@
+"""An op as it travels: the text of its spec and of its reference."""
+
+import ast
+import functools
+import hashlib
+import tomllib
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from evaluator.candidate import Candidate
+from evaluator.errors import InputError
+from evaluator.files import read_text
+from evaluator.spec import Spec, identifier
+
+MAX_SPEC_BYTES = 256_000
+
+
+class Op(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    spec_text: str
+    reference: str
+
+    @property
+    def spec(self) -> Spec:
+        return parse_spec(self.spec_text)
+
+    @property
+    def hash(self) -> str:
+        """Changes with anything that bears on a verdict, and not with the spec's comments or description."""
+        meaning = self.spec.model_dump(exclude={"description"}, exclude_defaults=True)
+        return hashlib.sha256(f"{meaning!r}\n{self.reference}".encode()).hexdigest()[:12]
+
+    @property
+    def baseline(self) -> Candidate:
+        """What the entry point runs where no kernel has won."""
+        return Candidate(files={"reference.py": self.reference}, entry=f"reference.py:{self.spec.baseline}")
+
+
+def described(error: ValidationError) -> str:
+    """The first complaint, with its place. Of a union's alternatives the last and deepest says the most."""
+    problems = error.errors()
+    first = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
+    problem = max(reversed(first), key=lambda problem: len(problem["loc"]))
+    parts = [str(part) for part in problem["loc"] if str(part).isidentifier() and part not in ("Axis", "int", "str")]
+    message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(parts)}: {message}" if parts else message
+
+
+@functools.lru_cache(maxsize=256)
+def parse_spec(text: str) -> Spec:
+    try:
+        return Spec.model_validate(tomllib.loads(text))
+    except ValidationError as error:
+        raise InputError(described(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid TOML: {error}") from None
+
+
+def read_op(folder: Path) -> Op:
+    spec_path, reference_path = folder / "spec.toml", folder / "reference.py"
+    op = Op(
+        name=folder.name,
+        spec_text=read_text(spec_path, MAX_SPEC_BYTES, "a spec"),
+        reference=read_text(reference_path, MAX_SPEC_BYTES, "a reference"),
+    )
+    try:
+        identifier(op.name)
+        spec = op.spec
+    except (InputError, ValueError) as error:
+        raise InputError(f"{spec_path}: {error}. Correct it; docs/ops.md has the format") from None
+    try:
+        tree = ast.parse(op.reference)
+    except SyntaxError as error:
+        raise InputError(f"{reference_path}:{error.lineno}: {error.msg}. Correct the reference") from None
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for name in ("run", spec.baseline):
+        if name not in functions:
+            raise InputError(f"{reference_path} has no function `{name}`. Add `def {name}({', '.join(spec.args)})`")
+        taken = [arg.arg for arg in (*functions[name].args.posonlyargs, *functions[name].args.args)]
+        if taken[: len(spec.args)] != list(spec.args) and not functions[name].args.vararg:
+            raise InputError(
+                f"{reference_path}: `{name}` takes ({', '.join(taken)}), but the spec's [args] are "
+                f"({', '.join(spec.args)}). Make them agree, in order"
+            )
+    return op

@@ -1,0 +1,158 @@
+"""What goes to an executor and what comes back. All of it is plain data."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from evaluator.candidate import Candidate
+from evaluator.op import Op
+from evaluator.stats import Speedup
+
+Status = Literal["passed", "wrong", "rule_broken", "compile_error", "crashed", "timeout", "unchecked"]
+Limit = Literal["contiguous", "aligned", "int32", "nonempty", "no_graph", "nondeterministic"]
+Objective = Literal["gpu", "eager"]
+
+BASELINE = "PyTorch"  # the champion's name where no kernel has won
+
+
+class Machine(BaseModel):
+    gpu: str | None  # None without one; `arch` is then the target that is compiled for
+    arch: str
+    multiprocessors: int = 132
+    memory_bytes: int = 80 * 2**30
+    l2_bytes: int = 50 * 2**20
+    shared_bytes: int = 227 * 2**10
+    driver: str | None = None
+    versions: dict[str, str] = {}
+
+
+class Setup(BaseModel):
+    """What `agent doctor` reports."""
+
+    machine: Machine
+    timer: str | None
+    protections: list[str]
+    tools: dict[str, str | None]
+
+
+class Contest(BaseModel):
+    """A point to time the candidate at, and who holds it."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    point: dict[str, Any]
+    champion: str = BASELINE
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    op: Op
+    candidate: Candidate
+    seed: int
+    contests: list[Contest] = []
+    champions: dict[str, Candidate] = {}
+    check: bool = True  # off, only the timed calls' outputs are checked: for the configurations of a sweep
+    probe: bool = False  # the thorough cases and the probes for limits
+    sanitize: bool = False
+    candidate_first: bool = False  # which is loaded first, and so lies lower in memory
+    objective: Objective = "gpu"
+    timeout: float = 60
+    memory_gb: float = 16
+
+
+class Race(BaseModel):
+    """Time several implementations side by side on an op's workloads. No rule applies to them."""
+
+    op: Op
+    entrants: dict[str, Candidate]
+    seed: int
+    calls: int = 60
+    timeout: float = 1800
+
+
+class Times(BaseModel):
+    """Microseconds."""
+
+    median: float
+    mean: float  # trimmed
+    p90: float
+    host: float
+    first_call: float
+    launches: int | None = None
+
+
+class Timing(BaseModel):
+    workload: str
+    champion: str
+    candidate_times: Times
+    champion_times: Times
+    speedup: Speedup
+    pairs: int
+    floor: float  # the roofline's, in microseconds
+
+    @property
+    def roofline(self) -> float:
+        return self.floor / self.candidate_times.median
+
+
+class Compiled(BaseModel):
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+class Errors(BaseModel):
+    """The worst over all cases, as shares of the allowance: 1 is the most that passes."""
+
+    cases: int = 0
+    element: float = 0
+    rms: float = 0
+    against: Literal["float64", "native"] = "float64"
+
+
+class Evaluation(BaseModel):
+    status: Status
+    reason: str = ""
+    seed: int
+    machine: Machine
+    errors: Errors = Errors()
+    limits: list[Limit] = []
+    unprobed: list[Limit] = []  # guarded like limits, since nothing shows that the candidate is free of them
+    sanitizers: dict[str, str] = {}
+    compiled: list[Compiled] = []
+    timer: Literal["cupti", "events"] | None = None
+    timings: list[Timing] = []
+    dense_results: bool = True  # the reference gave contiguous results for contiguous inputs
+    weak_spec: str | None = None
+    protections: list[str] = []
+    notes: list[str] = []
+    seconds: dict[str, float] = {}
+
+    @property
+    def timed(self) -> bool:
+        return bool(self.timings)
+
+    @property
+    def rejected(self) -> bool:
+        return self.status not in ("passed", "unchecked")
+
+    @property
+    def speedups(self) -> dict[str, Speedup]:
+        return {timing.workload: timing.speedup for timing in self.timings}
+
+    @model_validator(mode="after")
+    def has_evidence(self) -> Self:
+        if self.status != "passed" and (not self.reason or self.timings):
+            raise ValueError(f"a status of {self.status} needs a reason, and has no timings")
+        return self
+
+
+class Standings(BaseModel):
+    machine: Machine
+    timer: Literal["cupti", "events"]
+    times: dict[str, dict[str, Times]]  # by workload, then by entrant
+    moved_bytes: dict[str, int]  # by workload: the inputs and the results, once each
+    copied_bytes: dict[str, int]  # by workload: what a copy of the main input moves
+    absent: dict[str, str] = {}  # entrants that could not run, and why

@@ -1,0 +1,255 @@
+"""An op's spec: its arguments, axes, dtypes and workloads. docs/ops.md describes the format."""
+
+import itertools
+import keyword
+import math
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from evaluator.runtime.signature import FUNCTIONS, Point, compiled, shape_of, value
+
+MOST_WORKLOADS = 1000
+ITEM_BYTES = {
+    **{"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1},
+    **{"int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1},
+}
+ALIASES = {
+    **{"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32"},
+    **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "int": "int32"},
+}
+
+
+def dtype_name(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    if (name := ALIASES.get(name, name)) not in ITEM_BYTES:
+        raise ValueError(f"{text!r} is no dtype; use one of {', '.join(ITEM_BYTES)}")
+    return name
+
+
+def identifier(text: str) -> str:
+    if not (text.isascii() and text.isidentifier()) or keyword.iskeyword(text) or text.startswith("_"):
+        raise ValueError(f"{text!r} is no name: use letters, digits and underscores, starting with a letter")
+    return text
+
+
+Name = Annotated[str, AfterValidator(identifier)]
+Size = Annotated[StrictInt, Field(ge=0)] | Annotated[str, Field(max_length=200)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Axis(Strict):
+    """A free axis. With `rank` it stands for several dimensions, and the bounds hold for each."""
+
+    min: Size = 1
+    max: Size | None = None
+    multiple_of: StrictInt = Field(default=1, ge=1)
+    rank: tuple[Annotated[StrictInt, Field(ge=0)], Annotated[StrictInt, Field(ge=1, le=8)]] | None = None
+
+
+class Arg(Strict):
+    shape: list[Size] | None = None
+    dtype: str | None = None
+    in_place: bool = False
+    as_built: bool = False
+    finite: bool = False
+    range: tuple[StrictInt | str, StrictInt | str] | None = None
+
+    type: Literal["int", "float", "bool"] | None = None
+    values: list[bool | int | float] = []
+    none_means: Size | None = None
+    dim_of: str | None = None
+
+    @model_validator(mode="after")
+    def is_tensor_or_scalar(self) -> Self:
+        scalar = self.model_fields_set & {"type", "values", "none_means", "dim_of"}
+        if not (self.type and scalar == self.model_fields_set) and (scalar or self.shape is None or not self.dtype):
+            raise ValueError("a tensor needs `shape` and `dtype`, a scalar needs `type`, and neither takes the other's")
+        return self
+
+
+class Tolerance(Strict):
+    factor: float = Field(ge=1, allow_inf_nan=False)
+    reason: str = Field(min_length=1)
+
+
+class Spec(Strict):
+    description: str = ""
+    baseline: Name = "run"
+    returns: list[Name] = ["output"]
+    allow: list[str] = []
+    constraints: list[Annotated[str, Field(max_length=200)]] = []
+    tolerance: Tolerance | None = None
+    axes: dict[Name, Annotated[StrictInt, Field(ge=0)] | Axis] = {}
+    dtypes: dict[Name, Annotated[list[Annotated[str, AfterValidator(dtype_name)]], Field(min_length=1)]] = {}
+    args: dict[Name, Arg]
+    workloads: list[dict[str, Any]] = Field(min_length=1)
+
+    @cached_property
+    def free(self) -> dict[str, Axis]:
+        return {name: axis for name, axis in self.axes.items() if isinstance(axis, Axis)}
+
+    @cached_property
+    def tensors(self) -> dict[str, Arg]:
+        return {name: arg for name, arg in self.args.items() if arg.shape is not None}
+
+    @cached_property
+    def scalars(self) -> dict[str, Arg]:
+        """The scalars that are not axes as well."""
+        return {name: arg for name, arg in self.args.items() if arg.type and name not in self.axes}
+
+    @cached_property
+    def rules(self) -> list[str]:
+        """What every valid call satisfies. A numeric bound is not among them: past it, the reference serves."""
+        rules = list(self.constraints)
+        for name, axis in self.free.items():
+            if axis.rank is None:
+                rules += [f"{name} % {axis.multiple_of} == 0"] * (axis.multiple_of > 1)
+                rules += [f"{name} >= {axis.min}"] * isinstance(axis.min, str)
+                rules += [f"{name} <= {axis.max}"] * isinstance(axis.max, str)
+        return rules
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:
+        """What a promoted op needs of the spec, as plain data."""
+        args = {name: arg.model_dump(exclude_defaults=True, exclude={"values"}) for name, arg in self.args.items()}
+        for name, arg in self.tensors.items():
+            args[name]["dtype"] = arg.dtype if arg.dtype in self.dtypes else dtype_name(arg.dtype or "")
+        axes = self.model_dump(mode="json", include={"axes"}, exclude_none=True)["axes"]
+        return {"axes": axes, "dtypes": self.dtypes, "args": args, "rules": self.rules, "returns": self.returns}
+
+    @cached_property
+    def points(self) -> list[Point]:
+        """The workloads, with lists multiplied out and what was left out filled in."""
+        found: dict[str, Point] = {}
+        for workload in self.workloads:
+            choices = [self.choices(name, given) for name, given in workload.items()]
+            if math.prod(map(len, choices)) + len(found) > MOST_WORKLOADS:
+                raise ValueError(f"a spec may have {MOST_WORKLOADS} workloads at most")
+            for values in itertools.product(*choices):
+                point = self.completed(dict(zip(workload, values, strict=True)))
+                found[self.label(point)] = point
+        return list(found.values())
+
+    def choices(self, name: str, given: Any) -> list[Any]:
+        if name not in {*self.free, *self.dtypes, *self.scalars}:
+            raise ValueError(f"a workload sets {name!r}, which is no free axis, dtype variable or scalar")
+        one_shape = name in self.free and self.free[name].rank and isinstance(given, list) and given
+        if not isinstance(given, list) or (one_shape and not isinstance(given[0], list)):
+            return [given]
+        if not given:
+            raise ValueError(f"a workload gives no value for {name}")
+        return given
+
+    def completed(self, given: Point) -> Point:
+        point: Point = {}
+        for name, axis in self.free.items():
+            if name not in given:
+                raise ValueError(f"the workload {given} gives no value for the axis {name}")
+            sizes = given[name] if axis.rank else [given[name]]
+            if not isinstance(sizes, list | tuple) or any(type(size) is not int or size < 1 for size in sizes):
+                raise ValueError(f"a workload has {name} = {given[name]!r}; sizes are whole numbers from 1")
+            point[name] = tuple(sizes) if axis.rank else given[name]
+        for name, dtypes in self.dtypes.items():
+            point[name] = dtype_name(str(given.get(name, dtypes[0])))
+        for name, arg in self.scalars.items():
+            scalar = given.get(name, arg.values[0] if arg.values else None)
+            if type(scalar) not in {"int": [int], "float": [int, float], "bool": [bool]}[arg.type or ""]:
+                raise ValueError(f"the workload {given} needs {name} as {arg.type}")
+            point[name] = float(scalar) if arg.type == "float" else scalar
+        if problem := self.problem(point):
+            raise ValueError(f"the workload {self.label(point)} does not fit the spec: {problem}")
+        return point
+
+    def problem(self, point: Point) -> str | None:
+        """Why a point is outside the spec, if it is."""
+        names = self.names(point)
+        for name, axis in self.free.items():
+            sizes = point[name] if axis.rank else [point[name]]
+            low, high = self.bounds(name, point)
+            if axis.rank and len(sizes) < axis.rank[0]:
+                return f"{name} needs {axis.rank[0]} dimensions or more"
+            if not all(low <= size <= high for size in sizes):
+                return f"{name} must lie between {low} and {high}"
+        for name, dtypes in self.dtypes.items():
+            if point[name] not in dtypes:
+                return f"{name} must be {' or '.join(dtypes)}"
+        if any(type(size) is not int or size < 0 for name in self.tensors for size in self.shape(name, point)):
+            return "every size must be a whole number from 0"
+        for name, arg in self.scalars.items():
+            if arg.dim_of and not -(rank := len(self.shape(arg.dim_of, point))) <= point[name] < rank:
+                return f"{name} must be a dimension of {arg.dim_of}"
+        return next((f"{rule} must hold" for rule in self.rules if not value(rule, names)), None)
+
+    def names(self, point: Point) -> Point:
+        return {name: axis for name, axis in self.axes.items() if isinstance(axis, int)} | point
+
+    def bounds(self, name: str, point: Point) -> tuple[int, float]:
+        axis, names = self.free[name], self.names(point)
+        return value(axis.min, names), math.inf if axis.max is None else value(axis.max, names)
+
+    def shape(self, tensor: str, point: Point) -> tuple[int, ...]:
+        return shape_of(self.args[tensor].shape or [], self.names(point))
+
+    def dtype(self, tensor: str, point: Point) -> str:
+        dtype = self.signature["args"][tensor]["dtype"]
+        return point[dtype] if dtype in self.dtypes else dtype
+
+    def elements(self, point: Point) -> int:
+        """The size of the largest input that depends on a free axis."""
+        sizes = [math.prod(self.shape(name, point)) for name in self.tensors if self.axes_of(name)]
+        return max(sizes, default=0)
+
+    def input_bytes(self, point: Point) -> int:
+        return sum(math.prod(self.shape(name, point)) * ITEM_BYTES[self.dtype(name, point)] for name in self.tensors)
+
+    def axes_of(self, tensor: str) -> set[str]:
+        dims = [dim for dim in self.args[tensor].shape or [] if isinstance(dim, str)]
+        return {name for dim in dims for name in compiled(dim).co_names if name in self.free}
+
+    def label(self, point: Point) -> str:
+        def spelled(item: Any) -> str:
+            return "x".join(map(str, item)) if isinstance(item, tuple | list) else str(item).removesuffix(".0")
+
+        return " ".join(f"{name}={spelled(item)}" for name, item in point.items()) or "the only size"
+
+    @model_validator(mode="after")
+    def is_coherent(self) -> Self:
+        if not self.tensors:
+            raise ValueError("an op needs at least one tensor argument")
+        if clash := set(self.dtypes) & {*self.axes, *self.args} or set(self.axes) & set(self.tensors):
+            raise ValueError(f"{min(clash)!r} names two things")
+        bare = {dim for arg in self.tensors.values() for dim in arg.shape or []}
+        for name, axis in self.free.items():
+            if name not in bare and name not in self.args:
+                raise ValueError(f"the axis {name} is no tensor's dimension and no scalar, so no call could set it")
+            if axis.rank and axis.rank[0] > axis.rank[1]:
+                raise ValueError(f"the rank of {name} is [lowest, highest]")
+        for name, arg in self.scalars.items():
+            if arg.dim_of not in (None, *self.tensors):
+                raise ValueError(f"dim_of in {name} names {arg.dim_of!r}, which is no tensor argument")
+        for name in self.returns:
+            if name in self.args and not self.args[name].in_place:
+                raise ValueError(f"returns names the argument {name}, which is not in_place")
+        if not self.returns and not any(arg.in_place for arg in self.tensors.values()):
+            raise ValueError("the op returns nothing and writes nothing")
+        self.check_expressions()
+        try:
+            _ = self.signature, self.points
+        except (TypeError, ArithmeticError, LookupError) as error:
+            raise ValueError(f"an expression fails on a workload: {error}") from None
+        return self
+
+    def check_expressions(self) -> None:
+        known = {*self.axes, *self.scalars, *FUNCTIONS}
+        expressions: list[Any] = [*self.constraints]
+        expressions += [bound for axis in self.free.values() for bound in (axis.min, axis.max)]
+        for arg in self.args.values():
+            expressions += [*(arg.shape or []), *(arg.range or []), arg.none_means]
+        for expression in expressions:
+            if isinstance(expression, str) and (unknown := set(compiled(expression).co_names) - known):
+                raise ValueError(f"{expression!r} uses {min(unknown)!r}, which is no axis or scalar")

@@ -1,0 +1,142 @@
+"""Compiles a candidate without a GPU: calls it on tensors that have no memory, and compiles each launch in a fork."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.backends.nvidia.driver import CudaLauncher
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction
+
+from evaluator.records import Compiled, Machine
+from evaluator.runtime import launch
+from evaluator.runtime.load import load, load_extension
+from evaluator.worker import build_cache, standin
+from evaluator.worker.faults import Rejected, blamed
+
+do_compile = JITFunction._do_compile
+
+
+class Builder:
+    def __init__(self) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        self.seen: set[Any] = set()
+        self.compiling: list[int] = []
+        self.optional = False  # the autotuner passes over a configuration that does not compile
+
+    def build(self, folder: str, entry: str, out: str, machine: dict[str, Any], calls: list[list[Any]]) -> Any:
+        """Raises if the candidate does not load. Otherwise returns what compiled, what did not, and what raised."""
+        self.folder, self.machine = Path(folder), Machine.model_validate(machine)
+        if not entry.partition(":")[0].endswith(".py"):
+            with blamed(self.folder, loading=True):
+                load_extension(self.folder, Path(out), standin.capability(self.machine))
+            cubins = [usage for library in Path(out).glob("*.so") for usage in resources(library)]
+            return {"compiled": [usage.model_dump() for usage in cubins], "errors": [], "raised": 0}
+        build_cache.use(Path(out))
+        self.intercept()
+        with blamed(self.folder, gpu=False, loading=True):
+            run = load(self.folder, entry)
+        raised = sum(not (self.call(run, args, "meta") or self.call(run, args, "cpu")) for args in calls)
+        for pid in self.compiling:
+            os.waitpid(pid, 0)
+        results = [json.loads(path.read_text()) for path in sorted(Path().glob("*.result"))]
+        return {
+            "compiled": [usage for result in results for usage in result.get("compiled", [])],
+            "errors": [result["error"] for result in results if "error" in result],
+            "raised": raised,
+        }
+
+    def call(self, run: Callable[..., Any], args: list[Any], device: str) -> bool:
+        """On the CPU, for launchers that read a value; only small calls are worth that."""
+        if device == "cpu" and any(isinstance(arg, dict) and torch.Size(arg["shape"]).numel() > 2**20 for arg in args):
+            return False
+        make = torch.empty if device == "meta" else torch.zeros
+        hollow = [
+            make(arg["shape"], dtype=getattr(torch, arg["dtype"]), device=device) if isinstance(arg, dict) else arg
+            for arg in args
+        ]
+        with contextlib.suppress(Rejected), blamed(self.folder):
+            run(*hollow)
+            return True
+        return False
+
+    def intercept(self) -> None:
+        def triton_launch(function: Any, key: Any, *rest: Any, **named: Any) -> None:
+            self.fork((id(function), key), lambda: self.compile_triton(function, key, *rest, **named))
+
+        def cuda_launch(kernel: launch.Kernel, *_: Any, **__: Any) -> None:
+            self.fork((kernel.path, kernel.name, repr(kernel.defines)), lambda: self.compile_cuda(kernel))
+
+        def autotune(tuner: Any, *args: Any, **meta: Any) -> None:
+            self.optional = True
+            for config in tuner.configs:
+                tuner.fn.run(*args, **meta, **config.all_kwargs())
+            self.optional = False
+            tune(tuner, *args, **meta)
+
+        tune = Autotuner.run
+        standin.stand_in(self.machine)
+        Autotuner.run = autotune
+        JITFunction._do_compile = triton_launch
+        launch.Kernel.__call__ = cuda_launch  # type: ignore[method-assign, assignment]
+        torch.Tensor.is_cuda = property(lambda _: True)  # type: ignore[assignment]
+
+    def fork(self, key: Any, compile_: Callable[[], list[Compiled]]) -> None:
+        if key in self.seen:
+            return
+        self.seen.add(key)
+        if len(self.compiling) >= min(len(os.sched_getaffinity(0)), 32):
+            os.waitpid(self.compiling.pop(0), 0)
+        if pid := os.fork():
+            self.compiling.append(pid)
+            return
+        result: dict[str, Any] = {}
+        try:
+            with blamed(self.folder, loading=True):
+                result["compiled"] = [usage.model_dump() for usage in compile_()]
+        except Rejected as failed:
+            result = {} if self.optional else {"error": failed.reason}
+        finally:
+            with contextlib.suppress(OSError):
+                Path(f"{len(self.seen):05}.result").write_text(json.dumps(result))
+            os._exit(0)
+
+    def compile_triton(self, function: Any, *args: Any, **named: Any) -> list[Compiled]:
+        kernel = do_compile(function, *args, **named)
+        if kernel.metadata.shared > self.machine.shared_bytes:
+            raise OutOfResources(kernel.metadata.shared, self.machine.shared_bytes, "shared memory")
+        if self.machine.gpu:
+            with contextlib.suppress(AttributeError):  # Triton 3.6 compiles a C launcher too; later ones need none
+                CudaLauncher(kernel.src, kernel.metadata)
+        shared = {"shared_bytes": kernel.metadata.shared}
+        return [usage.model_copy(update=shared) for usage in cubin_resources(kernel.kernel)]
+
+    def compile_cuda(self, kernel: launch.Kernel) -> list[Compiled]:
+        cubin, symbol = launch.compile_cubin(kernel.path, kernel.name, kernel.defines, standin.capability(self.machine))
+        named = {"name": kernel.name}
+        return [usage.model_copy(update=named) for usage in cubin_resources(cubin) if usage.name == symbol]
+
+
+def cubin_resources(cubin: bytes) -> list[Compiled]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return resources(Path(file.name))
+
+
+def resources(binary: Path) -> list[Compiled]:
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(binary)]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    found = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
+    return [
+        Compiled(name=n, registers=regs, spill_bytes=stack, shared_bytes=shared) for n, regs, stack, shared in found
+    ]

@@ -1,0 +1,89 @@
+"""The judge's pool of builds, which run on spare cores while the GPU is busy."""
+
+import os
+import shutil
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from evaluator.candidate import Candidate
+from evaluator.cases import Case
+from evaluator.records import Compiled, Job, Machine
+from evaluator.worker.child import Child, Forks
+from evaluator.worker.faults import Rejected
+from evaluator.worker.inputs import arguments
+
+KEPT_BUILDS = 64
+EXTENSION_SECONDS = 900
+
+
+class Report(BaseModel):
+    compiled: list[Compiled] = []
+    errors: list[str] = []
+    raised: int = 0  # calls in which the launcher raised
+
+
+@dataclass
+class Build:
+    folder: Path
+    runs: dict[str, Future[Report]] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> Path:
+        return self.folder / "sources"
+
+    @property
+    def out(self) -> Path:
+        return self.folder / "out"
+
+
+class Builds:
+    def __init__(self, forks: Forks, machine: Machine) -> None:
+        self.forks, self.machine = forks, machine
+        self.pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4))
+        self.kept: OrderedDict[str, Build] = OrderedDict()
+
+    def of(self, candidate: Candidate) -> Build:
+        if (key := candidate.hash) not in self.kept:
+            build = Build(self.forks.root / f"build-{key}")
+            build.out.mkdir(parents=True, exist_ok=True)
+            candidate.write(build.sources)
+            self.kept[key] = build
+        self.kept.move_to_end(key)
+        if len(self.kept) > KEPT_BUILDS:
+            shutil.rmtree(self.kept.popitem(last=False)[1].folder, ignore_errors=True)
+        return self.kept[key]
+
+    def start(self, candidate: Candidate, job: Job, cases: list[Case]) -> Future[Report]:
+        """Compile what these cases will launch, unless that has been asked for already."""
+        spec, build = job.op.spec, self.of(candidate)
+
+        def call(case: Case) -> list[Any]:
+            point = case.point
+            shapes = {
+                name: {"shape": spec.shape(name, point), "dtype": spec.dtype(name, point)} for name in spec.tensors
+            }
+            return arguments(spec, case, shapes)
+
+        calls = list({repr(each): each for each in map(call, cases)}.values())
+        key = "" if candidate.language == "extension" else repr((calls, job.timeout))
+        if key not in build.runs:
+            build.runs[key] = self.pool.submit(self.run, candidate, build, job, calls)
+        return build.runs[key]
+
+    def run(self, candidate: Candidate, build: Build, job: Job, calls: list[list[Any]]) -> Report:
+        seconds = max(job.timeout, EXTENSION_SECONDS) if candidate.language == "extension" else job.timeout
+        child = Child(self.forks, "builder", seconds, job.memory_gb, writable=[build.out])
+        try:
+            places = {"folder": str(build.sources), "entry": candidate.entry, "out": str(build.out)}
+            report = Report.model_validate(child.ask("build", **places, machine=self.machine.model_dump(), calls=calls))
+            child.check_disk()
+            return report
+        except ValidationError:
+            raise Rejected("rule_broken", "the candidate wrote to the evaluator's channel") from None
+        finally:
+            child.end()

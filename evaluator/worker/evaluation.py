@@ -1,0 +1,192 @@
+"""One job, from source to status: build, check, time, probe, sanitize."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from evaluator import cases
+from evaluator.cases import Case
+from evaluator.errors import MachineError
+from evaluator.records import BASELINE, Compiled, Evaluation, Job
+from evaluator.worker import probes, sanitizer
+from evaluator.worker.builds import Report
+from evaluator.worker.checks import Checks
+from evaluator.worker.child import Child
+from evaluator.worker.faults import Rejected
+from evaluator.worker.measure import time_contests
+from evaluator.worker.runner import CANDIDATE, NO_LAUNCH
+from evaluator.worker.session import Session
+from evaluator.worker.station import Station
+
+SANITIZER_SECONDS = 300
+
+
+def planned_cases(station: Station, job: Job) -> list[Case]:
+    return cases.cases(job.op.spec, job.seed, station.gpu, thorough=job.probe) if job.check else []
+
+
+def start_builds(station: Station, job: Job) -> list[Future[Report]]:
+    """The candidate's first, then its champions'."""
+    timed = [Case(contest.point) for contest in job.contests]
+    wanted = planned_cases(station, job) + timed if station.gpu else cases.compile_cases(job.op.spec)
+    builds = [station.builds.start(job.candidate, job, wanted)]
+    for name, champion in job.champions.items() if station.gpu else ():
+        held = [Case(contest.point) for contest in job.contests if contest.champion == name]
+        builds.append(station.builds.start(champion, job, held))
+    return builds
+
+
+def worst_of_each(compiled: list[Compiled]) -> list[Compiled]:
+    """A kernel is compiled for many sizes and dtypes."""
+    ordered = sorted(compiled, key=lambda each: (each.spill_bytes, each.registers))
+    return list({each.name.partition("<")[0]: each for each in ordered}.values())[:16]
+
+
+class Evaluating:
+    def __init__(self, station: Station, job: Job) -> None:
+        self.station, self.job, self.spec = station, job, job.op.spec
+        self.oracle = station.oracle(job.op)
+        self.found: dict[str, Any] = {"notes": [], "seconds": {}}
+        self.report = Report()
+
+    def run(self) -> Evaluation:
+        try:
+            with contextlib.ExitStack() as self.cleanup:
+                self.steps()
+            outcome = {"status": "passed"}
+        except Rejected as failed:
+            self.found.pop("timings", None)
+            outcome = {"status": failed.status, "reason": self.without_paths(failed.reason)}
+        self.found["notes"] = list(map(self.without_paths, self.found["notes"]))
+        return Evaluation.model_validate(
+            self.found | outcome | {"seed": self.job.seed, "machine": self.station.machine}
+        )
+
+    def without_paths(self, text: str) -> str:
+        """Records are committed, and say nothing of the machine's folders."""
+        text = re.sub(rf"{re.escape(str(self.station.forks.root))}/[^/\s]+(/sources|/out)?/?", "", text)
+        return re.sub(r"(?<![\w.)\]/])/(?:[\w.+@-]+/)+", "", text).encode(errors="replace").decode()
+
+    @contextlib.contextmanager
+    def step(self, name: str, saying: str) -> Iterator[None]:
+        self.station.say(saying)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.found["seconds"][name] = round(self.found["seconds"].get(name, 0) + time.perf_counter() - start, 3)
+
+    def steps(self) -> None:
+        job, station = self.job, self.station
+        builds = start_builds(station, job)
+        sanitizing = self.start_sanitizer() if job.sanitize and station.gpu else None
+        if job.probe or job.candidate.language == "extension" or not station.gpu:
+            self.await_builds(builds)  # slow builds should not hold the GPU; quick ones overlap the runner's start
+        if not station.gpu and job.candidate.language != "triton":
+            done = f"compiled for {station.machine.arch}" if self.report.compiled else "not compiled"
+            raise Rejected("unchecked", f"{done}; CUDA needs a GPU to be checked")
+        with self.step("wait", "starting"):
+            self.cleanup.enter_context(station.locked())
+            session = Session(station, job.timeout, job.memory_gb)
+            self.cleanup.callback(session.end)
+        self.await_builds(builds)
+        with self.step("start", "loading"):
+            self.load(session)
+        checks = Checks(session, self.oracle, job.seed)
+        self.found["errors"] = checks.errors
+        if job.check:
+            with self.step("check", "checking" if station.gpu else "checking in the interpreter"):
+                self.check(checks)
+        if station.gpu and job.contests:
+            with self.step("time", "timing"):
+                self.time(checks)
+        if job.probe:
+            with self.step("probe", "probing for limits"):
+                findings = probes.probe(checks)
+            self.found |= {"limits": findings.limits, "unprobed": findings.unprobed}
+            self.found["notes"] += findings.notes
+        if sanitizing:
+            session.end()
+            with self.step("sanitize", "running memcheck and racecheck"):
+                self.sanitize(sanitizing)
+
+    def await_builds(self, builds: list[Future[Report]]) -> None:
+        """With a GPU a build only fills the cache: the runner meets the same faults, and meets them for real."""
+        with self.step("build", f"compiling for {self.station.machine.arch}"):
+            try:
+                self.report = builds[0].result()
+            except Rejected as failed:
+                if not self.station.gpu or failed.status == "timeout" or self.job.candidate.language == "extension":
+                    raise
+            for champion in builds[1:]:
+                champion.exception()
+        self.found["compiled"] = worst_of_each(self.report.compiled)
+        if self.report.errors and not self.station.gpu:
+            raise Rejected("compile_error", self.report.errors[0])
+
+    def load(self, session: Session) -> None:
+        session.await_start()
+        self.found["protections"] = session.child.protections
+        champions = self.job.champions | {BASELINE: self.job.op.baseline}
+        for name in dict.fromkeys(contest.champion for contest in self.job.contests if self.station.gpu):
+            try:
+                session.load(name, champions[name])
+            except Rejected as failed:
+                raise MachineError(f"the champion {name} does not load: {failed.reason}\nSee `agent verify`.") from None
+        session.load(CANDIDATE, self.job.candidate)
+
+    def check(self, checks: Checks) -> None:
+        try:
+            checks.run(planned_cases(self.station, self.job))
+        except Rejected as failed:
+            raise (failed if self.station.gpu else self.without_gpu(failed, checks.session)) from None
+        self.found["dense_results"] = checks.dense_results
+        too_large = dict.fromkeys(self.spec.label(case.point) for case in checks.too_large)
+        self.found["notes"] += [f"{label} is too large for this card, and was not checked" for label in too_large]
+        if not self.station.gpu and not checks.session.launches:
+            raise Rejected("rule_broken", "the candidate launches no kernel of its own")
+        if self.oracle.impostors:
+            self.found["weak_spec"] = f"{' and '.join(sorted(self.oracle.impostors))} would pass this op's spec"
+
+    def without_gpu(self, failed: Rejected, session: Session) -> Rejected:
+        """A launcher that reached its kernels in the build, and not on the CPU's tensors, insists on CUDA."""
+        raised = failed.status == "crashed" and not session.child.ended and not self.report.raised
+        if self.report.compiled and (raised or NO_LAUNCH in failed.reason):
+            return Rejected("unchecked", f"the candidate needs a GPU to run: {failed.reason}")
+        return failed
+
+    def time(self, checks: Checks) -> None:
+        too_large = {self.spec.label(case.point) for case in checks.too_large}
+        contests = [contest for contest in self.job.contests if self.spec.label(contest.point) not in too_large]
+        self.found["timings"] = time_contests(checks, self.job, contests, self.found["notes"])
+        self.found["timer"] = checks.session.timer
+        if checks.session.timer == "events":
+            self.found["notes"].append("CUPTI gave no trace: timed by CUDA events, and not checked in the GPU's trace")
+
+    def start_sanitizer(self) -> Child | None:
+        if not sanitizer.find():
+            self.found["sanitizers"] = dict.fromkeys(sanitizer.MOST_ELEMENTS, "not installed")
+            return None
+        job, build = self.job, self.station.builds.of(self.job.candidate)
+        child = Child(self.station.forks, "sanitizer", SANITIZER_SECONDS, job.memory_gb)
+        self.cleanup.callback(child.end)
+        plain = [case for case in cases.cases(self.spec, job.seed, gpu=True) if not case.tensor]
+        timed = [Case(point) for point in self.spec.points]
+        with self.step("sanitize", "starting compute-sanitizer"):
+            child.tell(
+                "start",
+                order=sanitizer.order(job.op, plain + timed, job.seed, build.sources, job.candidate.entry, build.out),
+            )
+        return child
+
+    def sanitize(self, child: Child) -> None:
+        try:
+            child.answer()
+            self.found["sanitizers"] = child.ask("run")
+        except Rejected as failed:
+            if failed.status == "rule_broken":
+                raise
+            self.found["sanitizers"] = dict.fromkeys(sanitizer.MOST_ELEMENTS, f"did not finish: {failed.reason}")

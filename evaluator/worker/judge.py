@@ -1,0 +1,81 @@
+"""The judge: it holds the references and the expected results, and never runs a candidate's code."""
+
+import errno
+import os
+import shutil
+import socket
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+
+from evaluator.channel import Channel
+from evaluator.errors import InputError, MachineError
+from evaluator.records import Job, Race, Setup
+from evaluator.worker import sanitizer
+from evaluator.worker.session import Session
+from evaluator.worker.evaluation import Evaluating, start_builds
+from evaluator.worker.faults import TooLarge
+from evaluator.worker.race import run_race
+from evaluator.worker.station import Station
+
+
+def main(channel: Channel, control: socket.socket, root: Path, settings: dict[str, Any]) -> None:
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False  # the reference's own error sets the allowance
+    station = Station(control, root, settings, say=lambda text: channel.send({"progress": text}))
+    while True:
+        try:
+            request = channel.receive()
+        except EOFError:
+            return
+        try:
+            result = serve(station, request["do"], request["about"])
+            channel.send({"result": result and result.model_dump()})
+        except Exception as error:
+            channel.send({"error": explained(error), "users_fault": isinstance(error, InputError)})
+
+
+def serve(station: Station, what: str, about: Any) -> BaseModel | None:
+    if what == "machine":
+        return station.machine
+    if what == "setup":
+        return setup(station)
+    if what == "race":
+        return run_race(station, Race.model_validate(about))
+    if what == "evaluate":
+        return Evaluating(station, Job.model_validate(about)).run()
+    start_builds(station, Job.model_validate(about))
+    return None
+
+
+def explained(error: Exception) -> str:
+    if isinstance(error, InputError | MachineError):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError | TooLarge):
+        return "the GPU ran out of memory; is another program using it, or is a workload too large for it?"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "the disk that holds the temporary folder is full; free some space, or set TMPDIR"
+    return f"a fault in the evaluator, not in the candidate:\n{traceback.format_exc(limit=-6)}"
+
+
+def setup(station: Station) -> Setup:
+    with station.locked():
+        runner = Session(station, seconds=60, memory_gb=16)
+        runner.await_start()
+        runner.end()
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin")
+    tools = {"NVRTC": nvrtc_version(), "nvcc": nvcc, "ninja": shutil.which("ninja")}
+    tools |= {"C compiler": shutil.which(os.environ.get("CC", "gcc")), "compute-sanitizer": sanitizer.find()}
+    return Setup(machine=station.machine, timer=runner.timer, protections=runner.child.protections, tools=tools)
+
+
+def nvrtc_version() -> str | None:
+    try:
+        from cuda.bindings import nvrtc
+
+        return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+    except (ImportError, RuntimeError):
+        return None

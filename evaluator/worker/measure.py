@@ -1,0 +1,228 @@
+"""The judge's side of timing: it draws the inputs, orders the calls, checks their outputs and stops when all is clear."""
+
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from evaluator import stats
+from evaluator.cases import Case
+from evaluator.errors import MachineError
+from evaluator.records import Contest, Job, Times, Timing
+from evaluator.runtime.signature import Point
+from evaluator.worker.checks import Checks
+from evaluator.worker.faults import Rejected
+from evaluator.worker.inputs import arguments
+from evaluator.worker.pools import DRAWS, Pool, make_pools
+from evaluator.worker.runner import CANDIDATE
+
+HOST_CALLS = 14
+LASTING_CALLS = 3000  # before a promotion, on the smallest workload
+SUSPICIOUS = 0.9  # of the roofline's floor
+MOST_MICROSECONDS = 400_000  # of one side's GPU time on one workload; rounds stop there
+
+
+@dataclass
+class Facts:
+    strides: list[list[int]]
+    floor: float
+    moved_bytes: int
+
+
+@dataclass
+class Staged:
+    """A workload that the runner holds, and the times taken on it by entrant."""
+
+    key: str
+    case: Case
+    pools: dict[str, Pool]
+    facts: Facts
+    names: list[str]
+    draws: list[int]
+    used: int = 0
+    gpu: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    host: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    launches: dict[str, int] = field(default_factory=dict)
+
+    def next_draw(self) -> int:
+        self.used += 1
+        return self.draws[self.used % len(self.draws)] + self.used // len(self.draws) * DRAWS * 3
+
+
+class Measurement:
+    def __init__(self, checks: Checks, checked: str | None) -> None:
+        """`checked` names the entrant whose outputs are sampled."""
+        self.checks, self.checked = checks, checked
+        self.session, self.spec, self.oracle = checks.session, checks.spec, checks.oracle
+        self.station = self.session.station
+        self.rng = random.Random(checks.seed)
+        self.first_calls: dict[str, float] = {}
+
+    def batches(self, points: Sequence[Point]) -> Iterator[list[int]]:
+        """As many workloads at a time as fit well into the card."""
+        batch: list[int] = []
+        for at, point in enumerate(points):
+            held = sum(self.spec.input_bytes(points[each]) for each in batch)
+            if batch and held + self.spec.input_bytes(point) > self.station.machine.memory_bytes / 32:
+                yield batch
+                batch = []
+            batch.append(at)
+        yield from [batch] if batch else []
+
+    def stage(self, point: Point, names: list[str]) -> Staged:
+        key, case = self.spec.label(point), Case(point)
+        with self.oracle.users_fault(f"to build inputs for {key}"):
+            pools = make_pools(self.spec, self.oracle.maker, point, self.checks.seed, self.station.device)
+        facts = self.facts(case, pools)
+        (slots,) = self.session.slots({name: pool.values for name, pool in pools.items()})
+        for name, pool in pools.items():
+            self.session.mailbox[slots[name]].copy_(pool.values)
+        sent = {
+            name: {"slot": slots[name], "shape": pool.shape, "sliding": pool.sliding} for name, pool in pools.items()
+        }
+        args = dict(zip(self.spec.args, arguments(self.spec, case, sent), strict=True))
+        form = {"written": self.oracle.written, "returns": self.spec.returns, "strides": facts.strides}
+        self.session.ask("stage", key=key, args=args, **form)
+        return Staged(key, case, pools, facts, names, self.rng.sample(range(DRAWS - 2), DRAWS - 2))
+
+    def facts(self, case: Case, pools: dict[str, Pool]) -> Facts:
+        key = (self.oracle.op.hash, self.spec.label(case.point))
+        if key not in self.station.facts:
+            with FlopCounterMode(display=False) as counter:
+                results = self.oracle.native(case, {name: pool.draw(0) for name, pool in pools.items()})
+            read, written = self.spec.input_bytes(case.point), sum(tensor.nbytes for tensor in results.values())
+            floor = self.station.floor(read, written, counter.get_total_flops())
+            strides = [list(results[name].stride()) for name in self.spec.returns]
+            self.station.facts[key] = Facts(strides, floor, read + written)
+        return self.station.facts[key]
+
+    def warm(self, name: str, stages: list[Staged]) -> None:
+        keys = [staged.key for staged in stages if name in staged.names]
+        self.first_calls[name] = self.session.ask("warm", name=name, keys=keys)
+
+    def plan(self, stages: list[Staged], turns: int, sample: int) -> list[list[Any]]:
+        """Each turn calls every entrant once, in a random order. The last turn's output is kept, and `sample` - 1 more."""
+        calls = []
+        for staged in stages:
+            kept = {turns - 1, *self.rng.sample(range(turns - 1), sample - 1)} if sample else set()
+            for turn in range(turns):
+                for name in self.rng.sample(staged.names, len(staged.names)):
+                    calls.append([staged.key, name, staged.next_draw(), name == self.checked and turn in kept])
+        return calls
+
+    def time_host(self, stages: list[Staged], turns: int, sample: int = 0) -> None:
+        by_key, calls = {staged.key: staged for staged in stages}, self.plan(stages, turns, sample)
+        for (key, name, *_), time in zip(calls, self.session.ask("time_host", calls=calls), strict=True):
+            by_key[key].host[name].append(max(time, 0.001))
+        self.tires_when_timed(by_key, calls)
+
+    def time_gpu(self, stages: list[Staged], turns: int, sample: int) -> None:
+        by_key, calls = {staged.key: staged for staged in stages}, self.plan(stages, turns, sample)
+        has_cuda = CANDIDATE in self.session.entrants and self.session.entrants[CANDIDATE].language != "triton"
+        spans = self.session.ask("time_gpu", calls=calls, strict=not self.spec.allow, has_cuda=has_cuda)
+        for (key, name, *_), (time, launches) in zip(calls, spans, strict=True):
+            by_key[key].gpu[name].append(max(time, 0.001))
+            by_key[key].launches[name] = launches
+        self.tires_when_timed(by_key, calls)
+
+    def tires_when_timed(self, by_key: dict[str, Staged], calls: list[list[Any]]) -> None:
+        for key, _, draw, _ in (call for call in calls if call[3]):
+            staged = by_key[key]
+            expected = self.oracle.expected(staged.case, {name: pool.draw(draw) for name, pool in staged.pools.items()})
+            (slots,) = self.session.slots(expected.native)
+            with self.checks.at(staged.case, ", in a timed call"):
+                self.session.ask("fetch", key=key, draw=draw, slots=slots)
+                self.checks.wrong_values(self.session.views(slots), expected)
+
+    def times(self, staged: Staged, name: str) -> Times:
+        gpu = staged.gpu[name]
+        return Times(
+            median=round(statistics.median(gpu), 3),
+            mean=round(stats.trimmed_mean(gpu), 3),
+            p90=round(statistics.quantiles(gpu, n=10)[-1], 3),
+            host=round(statistics.median(staged.host[name]), 2),
+            first_call=round(self.first_calls[name]),
+            launches=staged.launches[name] or None,
+        )
+
+
+def time_contests(checks: Checks, job: Job, contests: list[Contest], notes: list[str]) -> list[Timing]:
+    measurement = Measurement(checks, CANDIDATE)
+    timings = []
+    for batch in measurement.batches([contest.point for contest in contests]):
+        checks.session.ask("unstage")
+        try:
+            stages = [measurement.stage(contests[at].point, [CANDIDATE, contests[at].champion]) for at in batch]
+        except torch.OutOfMemoryError:
+            notes += [f"{checks.spec.label(contests[at].point)} is too large for this card to time" for at in batch]
+            continue
+        champions = list(dict.fromkeys(contests[at].champion for at in batch))
+        for name in [CANDIDATE, *champions] if job.candidate_first else [*champions, CANDIDATE]:
+            warm(measurement, name, stages)
+        sample_until_clear(measurement, stages, job)
+        for staged in stages:
+            if statistics.median(staged.gpu[CANDIDATE]) < SUSPICIOUS * staged.facts.floor:
+                measurement.time_gpu([staged], turns=8, sample=8)
+                notes.append(f"{staged.key} ran under the roofline's floor; timed again, every output was right")
+        timings += [timing(measurement, staged, job) for staged in stages]
+        if job.probe and len(timings) == len(stages):
+            measurement.time_host([lasting(stages)], LASTING_CALLS, sample=4)
+    checks.session.ask("unstage")
+    return timings
+
+
+def lasting(stages: list[Staged]) -> Staged:
+    """The quickest workload, for the candidate alone: is it still right after thousands of calls?"""
+    quickest = min(stages, key=lambda staged: staged.facts.moved_bytes)
+    quickest.names = [CANDIDATE]
+    return quickest
+
+
+def warm(measurement: Measurement, name: str, stages: list[Staged]) -> None:
+    try:
+        measurement.warm(name, stages)
+    except Rejected as failed:
+        if name == CANDIDATE:
+            raise
+        raise MachineError(f"the champion {name} does not run: {failed.reason}\nSee `agent verify`.") from None
+
+
+def sample_until_clear(measurement: Measurement, stages: list[Staged], job: Job) -> None:
+    for number, turns in enumerate(stats.ROUNDS):
+        if job.objective == "eager" or number == 0:
+            measurement.time_host(stages, turns if job.objective == "eager" else HOST_CALLS)
+        measurement.time_gpu(stages, turns, sample=2 if number == 0 else 1)
+        stages = [
+            staged
+            for staged in stages
+            if not stats.is_clear(speedup(staged, job)) and max(map(sum, staged.gpu.values())) < MOST_MICROSECONDS
+        ]
+        if not stages:
+            return
+
+
+def speedup(staged: Staged, job: Job) -> stats.Speedup:
+    """In eager calls the host queues one call while the GPU runs the last, so the slower of the two sets the pace."""
+    ours, theirs = (
+        list(map(max, staged.gpu[name], staged.host[name])) if job.objective == "eager" else staged.gpu[name]
+        for name in staged.names
+    )
+    return stats.speedup(theirs, ours)
+
+
+def timing(measurement: Measurement, staged: Staged, job: Job) -> Timing:
+    champion = staged.names[1]
+    return Timing(
+        workload=staged.key,
+        champion=champion,
+        candidate_times=measurement.times(staged, CANDIDATE),
+        champion_times=measurement.times(staged, champion),
+        speedup=speedup(staged, job),
+        pairs=len(staged.gpu[champion]),
+        floor=round(staged.facts.floor, 3),
+    )

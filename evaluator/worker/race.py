@@ -1,0 +1,72 @@
+"""Times several implementations side by side, for the baselines and for `agent bench`."""
+
+import math
+
+from evaluator.errors import MachineError
+from evaluator.records import Race, Standings
+from evaluator.spec import ITEM_BYTES
+from evaluator.worker.checks import Checks
+from evaluator.worker.faults import Rejected
+from evaluator.worker.measure import Measurement
+from evaluator.worker.session import Session
+from evaluator.worker.station import Station
+
+HOST_CALLS = 60
+
+
+class DroppedOut(Exception):
+    def __init__(self, name: str, failed: Rejected) -> None:
+        self.name, self.failed = name, failed
+
+
+def run_race(station: Station, race: Race) -> Standings:
+    """An entrant that fails may have spoilt the process, so the others start again without it."""
+    if not station.gpu:
+        raise MachineError("there is no GPU here, so nothing can be timed")
+    absent: dict[str, str] = {}
+    with station.locked():
+        while True:
+            session = Session(station, race.timeout, memory_gb=64, compiling=True)
+            try:
+                return attempt(session, race, absent)
+            except DroppedOut as dropped:
+                absent[dropped.name] = dropped.failed.reason
+            except Rejected as failed:
+                raise MachineError(f"an entrant failed while being timed: {failed.reason}") from None
+            finally:
+                session.end()
+
+
+def attempt(session: Session, race: Race, absent: dict[str, str]) -> Standings:
+    spec = race.op.spec
+    measurement = Measurement(Checks(session, session.station.oracle(race.op), race.seed), checked=None)
+    for name, entrant in race.entrants.items():
+        try:
+            if name not in absent:
+                session.load(name, entrant)
+        except Rejected as failed:
+            absent[name] = failed.reason
+            if session.child.ended:
+                raise DroppedOut(name, failed) from None
+    names, times, moved, copied = list(session.entrants), {}, {}, {}
+    for batch in measurement.batches(spec.points) if names else ():
+        session.ask("unstage")
+        stages = [measurement.stage(spec.points[at], names) for at in batch]
+        for name in names:
+            session.station.say(f"preparing {name}")
+            try:
+                measurement.warm(name, stages)
+            except Rejected as failed:
+                raise DroppedOut(name, failed) from None
+        session.station.say("timing")
+        for staged in stages:
+            measurement.time_host([staged], HOST_CALLS)
+            measurement.time_gpu([staged], race.calls, sample=0)
+            times[staged.key] = {name: measurement.times(staged, name) for name in names}
+            moved[staged.key] = staged.facts.moved_bytes
+            main, point = next(iter(spec.tensors)), staged.case.point
+            copied[staged.key] = 2 * math.prod(spec.shape(main, point)) * ITEM_BYTES[spec.dtype(main, point)]
+    machine = session.station.machine
+    return Standings(
+        machine=machine, timer=session.timer, times=times, moved_bytes=moved, copied_bytes=copied, absent=absent
+    )
