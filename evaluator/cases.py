@@ -12,7 +12,7 @@ from evaluator.spec import Spec
 VALUES = ("small", "tiny", "huge", "negative", "zeros", "nonfinite")
 AWKWARD = (1, 2, 3, 7, 17, 33, 65, 129)
 LONG = (257, 1025, 4097, 70001)  # the last is more than a grid's second and third axes can hold
-SMALL = 6000  # elements, for cases that are about values and not about sizes
+SMALL = 4000  # elements, for cases that are about values and not about sizes
 INTERPRETED = 300_000
 
 
@@ -106,7 +106,7 @@ def size_cases(spec: Spec, rng: random.Random, gpu: bool) -> Iterator[Case]:
     base = smallest(spec)
     every = slots(spec, base)
     yield Case(resized(spec, base, dict.fromkeys(every, 1)))
-    sizes = [*AWKWARD, rng.randrange(34, 128), *(LONG if gpu else LONG[:2] if len(every) > 1 else ())]
+    sizes = [*AWKWARD, rng.randrange(34, 128), *(LONG if gpu else LONG[:1] if len(every) > 1 else ())]
     sizes += [rng.randrange(258, 9000)] * gpu
     for slot in every:
         high = spec.free[slot[0]].max

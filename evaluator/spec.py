@@ -15,6 +15,7 @@ ITEM_BYTES = {
     **{"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1},
     **{"int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1},
 }
+SCALAR_TYPES: dict[str, list[type]] = {"int": [int], "float": [int, float], "bool": [bool]}
 ALIASES = {
     **{"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32"},
     **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "int": "int32"},
@@ -157,8 +158,8 @@ class Spec(Strict):
         for name, dtypes in self.dtypes.items():
             point[name] = dtype_name(str(given.get(name, dtypes[0])))
         for name, arg in self.scalars.items():
-            scalar = given.get(name, arg.values[0] if arg.values else None)
-            if type(scalar) not in {"int": [int], "float": [int, float], "bool": [bool]}[arg.type or ""]:
+            scalar: Any = given.get(name, arg.values[0] if arg.values else None)
+            if type(scalar) not in SCALAR_TYPES[arg.type or ""]:
                 raise ValueError(f"the workload {given} needs {name} as {arg.type}")
             point[name] = float(scalar) if arg.type == "float" else scalar
         if problem := self.problem(point):

@@ -79,7 +79,7 @@ class Builds:
         seconds = max(job.timeout, EXTENSION_SECONDS) if candidate.language == "extension" else job.timeout
         child = Child(self.forks, "builder", seconds, job.memory_gb, writable=[build.out])
         try:
-            places = {"folder": str(build.sources), "entry": candidate.entry, "out": str(build.out)}
+            places: dict[str, Any] = {"folder": str(build.sources), "entry": candidate.entry, "out": str(build.out)}
             report = Report.model_validate(child.ask("build", **places, machine=self.machine.model_dump(), calls=calls))
             child.check_disk()
             return report

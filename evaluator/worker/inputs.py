@@ -31,7 +31,7 @@ def arguments(spec: Spec, case: Case, tensors: Mapping[str, Any]) -> list[Any]:
 def reseed(seed: int, label: str, device: torch.device) -> None:
     generator = torch.cuda.default_generators[0] if device.type == "cuda" else torch.default_generator
     for each in {generator, torch.default_generator}:
-        each.manual_seed(seed << 32 | zlib.crc32(label.encode()))
+        each.manual_seed(zlib.crc32(f"{seed} {label}".encode()))  # the CPU's generator reads only 32 bits
 
 
 def built(spec: Spec, maker: Maker, point: Point, device: torch.device) -> Tensors:

@@ -38,6 +38,8 @@ def install(on_launch: Callable[[Any], None]) -> None:
     JITFunction.run = run
     JITFunction.__call__ = lambda kernel, *args, **named: interpreted(kernel.fn).rewrite()(*args, **named)
     JITFunction.__get__ = lambda kernel, owner, _=None: kernel if owner is None else functools.partial(kernel, owner)
+    # Only Triton's debug mode reads these overflow checks, and they are most of the interpreter's time.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     mend_narrow_floats()
     mend_scalars()
     for uses_language in (install, tl.standard.sum.fn):  # once, where Triton would at every call of a device function

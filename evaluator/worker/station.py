@@ -36,7 +36,7 @@ def describe(target: str) -> Machine:
         multiprocessors=card.multi_processor_count,
         memory_bytes=card.total_memory,
         l2_bytes=card.L2_cache_size,
-        shared_bytes=card.shared_memory_per_block_optin,
+        shared_bytes=card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         driver=driver[0] if driver else None,
         versions=versions | {"cuda": str(torch.version.cuda)},
     )

@@ -74,10 +74,13 @@ class Timer:
                 self.queue(call, start.record, end.record)
             torch.cuda.synchronize()
             return [Span(start.elapsed_time(end) * 1000) for start, end in pairs]
+
+        def between_markers() -> None:
+            for call in calls:
+                self.queue(call, lambda: None, lambda: torch.cuda._sleep(1))
+
         for _ in range(3):
-            activities = traced(
-                lambda: [self.queue(call, lambda: None, lambda: torch.cuda._sleep(1)) for call in calls]
-            )
+            activities = traced(between_markers)
             markers = [at for at, activity in enumerate(activities) if MARKER in activity.name]
             if len(markers) == 2 * len(calls):
                 return [
