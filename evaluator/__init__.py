@@ -3,7 +3,7 @@
 from evaluator.candidate import Candidate, candidate_from, read_candidate
 from evaluator.cases import between, neighbours
 from evaluator.errors import InputError, MachineError
-from evaluator.executor import Executor, LocalExecutor
+from evaluator.executor import Executor, LocalExecutor, glance
 from evaluator.files import read_text
 from evaluator.op import Op, described, read_op
 from evaluator.records import (
@@ -54,6 +54,7 @@ __all__ = [
     "described",
     "distance",
     "geometric_mean",
+    "glance",
     "is_faster",
     "nearest",
     "neighbours",

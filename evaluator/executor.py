@@ -47,6 +47,17 @@ def environment() -> dict[str, str]:
     return kept | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
+def glance(target: str) -> Machine:
+    """The GPU's name and architecture, without the seconds that importing torch takes."""
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run([*query, f"--id={visible}"], capture_output=True, text=True, timeout=10).stdout
+        if visible and (found := re.match(r"(.+), (\d+)\.(\d)", listed)):
+            return Machine(gpu=found[1], arch=f"sm_{found[2]}{found[3]}")
+    return Machine(gpu=None, arch=target)
+
+
 class LocalExecutor:
     """Starts the warm parent at once and talks to its judge. The workers end when this process does, however it ends."""
 

@@ -55,7 +55,6 @@ class Job(BaseModel):
     check: bool = True  # off, only the timed calls' outputs are checked: for the configurations of a sweep
     probe: bool = False  # the thorough cases and the probes for limits
     sanitize: bool = False
-    candidate_first: bool = False  # which is loaded first, and so lies lower in memory
     objective: Objective = "gpu"
     timeout: float = 60
     memory_gb: float = 16

@@ -7,6 +7,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +71,9 @@ class Builder:
         return False
 
     def intercept(self) -> None:
-        def triton_launch(function: Any, key: Any, *rest: Any, **named: Any) -> None:
-            self.fork((id(function), key), lambda: self.compile_triton(function, key, *rest, **named))
+        def triton_launch(function: Any, key: Any, *rest: Any, warmup: bool | None = None) -> None:
+            rest += () if warmup is None else (warmup,)
+            self.fork((id(function), key), lambda: self.compile_triton(function, key, *rest))
 
         def cuda_launch(kernel: launch.Kernel, *_: Any, **__: Any) -> None:
             self.fork((kernel.path, kernel.name, repr(kernel.defines)), lambda: self.compile_cuda(kernel))
@@ -110,13 +112,20 @@ class Builder:
                 Path(f"{len(self.seen):05}.result").write_text(json.dumps(result))
             os._exit(0)
 
-    def compile_triton(self, function: Any, *args: Any, **named: Any) -> list[Compiled]:
-        kernel = do_compile(function, *args, **named)
+    def compile_triton(
+        self, function: Any, key: Any, signature: Any, device: Any, constants: Any, *rest: Any
+    ) -> list[Compiled]:
+        def compile_launcher() -> None:
+            """Triton 3.6 builds one in C from the signature alone, and stops where it needs more; later ones need none."""
+            with contextlib.suppress(AttributeError, RuntimeError, OSError, subprocess.CalledProcessError):
+                CudaLauncher(function.ASTSource(function, signature, constants), None)
+
+        with ThreadPoolExecutor(1) as beside:
+            if self.machine.gpu:
+                beside.submit(compile_launcher)
+            kernel = do_compile(function, key, signature, device, constants, *rest)
         if kernel.metadata.shared > self.machine.shared_bytes:
             raise OutOfResources(kernel.metadata.shared, self.machine.shared_bytes, "shared memory")
-        if self.machine.gpu:
-            with contextlib.suppress(AttributeError):  # Triton 3.6 compiles a C launcher too; later ones need none
-                CudaLauncher(kernel.src, kernel.metadata)
         shared = {"shared_bytes": kernel.metadata.shared}
         return [usage.model_copy(update=shared) for usage in cubin_resources(kernel.kernel)]
 

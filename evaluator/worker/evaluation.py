@@ -162,13 +162,13 @@ class Evaluating:
         too_large = {self.spec.label(case.point) for case in checks.too_large}
         contests = [contest for contest in self.job.contests if self.spec.label(contest.point) not in too_large]
         self.found["timings"] = time_contests(checks, self.job, contests, self.found["notes"])
-        self.found["timer"] = checks.session.timer
-        if checks.session.timer == "events":
+        self.found["timer"] = checks.session.ask("timer")
+        if self.found["timer"] == "events":
             self.found["notes"].append("CUPTI gave no trace: timed by CUDA events, and not checked in the GPU's trace")
 
     def start_sanitizer(self) -> Child | None:
         if not sanitizer.find():
-            self.found["sanitizers"] = dict.fromkeys(sanitizer.MOST_ELEMENTS, "not installed")
+            self.found["sanitizers"] = dict.fromkeys(sanitizer.TOOLS, "not installed")
             return None
         job, build = self.job, self.station.builds.of(self.job.candidate)
         child = Child(self.station.forks, "sanitizer", SANITIZER_SECONDS, job.memory_gb)
@@ -189,4 +189,4 @@ class Evaluating:
         except Rejected as failed:
             if failed.status == "rule_broken":
                 raise
-            self.found["sanitizers"] = dict.fromkeys(sanitizer.MOST_ELEMENTS, f"did not finish: {failed.reason}")
+            self.found["sanitizers"] = dict.fromkeys(sanitizer.TOOLS, f"did not finish: {failed.reason}")

@@ -65,11 +65,12 @@ def setup(station: Station) -> Setup:
     with station.locked():
         runner = Session(station, seconds=60, memory_gb=16)
         runner.await_start()
+        timer = runner.ask("timer")
         runner.end()
     nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin")
     tools = {"NVRTC": nvrtc_version(), "nvcc": nvcc, "ninja": shutil.which("ninja")}
     tools |= {"C compiler": shutil.which(os.environ.get("CC", "gcc")), "compute-sanitizer": sanitizer.find()}
-    return Setup(machine=station.machine, timer=runner.timer, protections=runner.child.protections, tools=tools)
+    return Setup(machine=station.machine, timer=timer, protections=runner.child.protections, tools=tools)
 
 
 def nvrtc_version() -> str | None:

@@ -105,18 +105,19 @@ class Measurement:
         keys = [staged.key for staged in stages if name in staged.names]
         self.first_calls[name] = self.session.ask("warm", name=name, keys=keys)
 
-    def plan(self, stages: list[Staged], turns: int, sample: int) -> list[list[Any]]:
+    def plan(self, stages: list[Staged], turns: int, sample: int, burst: int = 1) -> list[list[Any]]:
         """Each turn calls every entrant once, in a random order. The last turn's output is kept, and `sample` - 1 more."""
         calls = []
         for staged in stages:
             kept = {turns - 1, *self.rng.sample(range(turns - 1), sample - 1)} if sample else set()
             for turn in range(turns):
                 for name in self.rng.sample(staged.names, len(staged.names)):
-                    calls.append([staged.key, name, staged.next_draw(), name == self.checked and turn in kept])
+                    keep = name == self.checked and turn in kept
+                    calls += [[staged.key, name, staged.next_draw(), keep] for _ in range(burst)]
         return calls
 
-    def time_host(self, stages: list[Staged], turns: int, sample: int = 0) -> None:
-        by_key, calls = {staged.key: staged for staged in stages}, self.plan(stages, turns, sample)
+    def time_host(self, stages: list[Staged], turns: int, sample: int = 0, burst: int = 1) -> None:
+        by_key, calls = {staged.key: staged for staged in stages}, self.plan(stages, turns, sample, burst)
         for (key, name, *_), time in zip(calls, self.session.ask("time_host", calls=calls), strict=True):
             by_key[key].host[name].append(max(time, 0.001))
         self.tires_when_timed(by_key, calls)
@@ -162,7 +163,9 @@ def time_contests(checks: Checks, job: Job, contests: list[Contest], notes: list
             notes += [f"{checks.spec.label(contests[at].point)} is too large for this card to time" for at in batch]
             continue
         champions = list(dict.fromkeys(contests[at].champion for at in batch))
-        for name in [CANDIDATE, *champions] if job.candidate_first else [*champions, CANDIDATE]:
+        # Where a kernel's code lies can bias a small time. Checks load the candidate first; a job that
+        # only measures loads it last, so the bias of a first measurement turns against its confirmation.
+        for name in [*champions, CANDIDATE]:
             warm(measurement, name, stages)
         sample_until_clear(measurement, stages, job)
         for staged in stages:

@@ -11,7 +11,10 @@ from evaluator.worker.measure import Measurement
 from evaluator.worker.session import Session
 from evaluator.worker.station import Station
 
-HOST_CALLS = 60
+HOST_TURNS, HOST_BURST = (
+    5,
+    20,
+)  # calls in a row, as in a loop: taking turns at each call would leave the CPU's caches cold
 
 
 class DroppedOut(Exception):
@@ -59,8 +62,8 @@ def attempt(session: Session, race: Race, absent: dict[str, str]) -> Standings:
             except Rejected as failed:
                 raise DroppedOut(name, failed) from None
         session.station.say("timing")
+        measurement.time_host(stages, HOST_TURNS, burst=HOST_BURST)
         for staged in stages:
-            measurement.time_host([staged], HOST_CALLS)
             measurement.time_gpu([staged], race.calls, sample=0)
             times[staged.key] = {name: measurement.times(staged, name) for name in names}
             moved[staged.key] = staged.facts.moved_bytes
@@ -68,5 +71,5 @@ def attempt(session: Session, race: Race, absent: dict[str, str]) -> Standings:
             copied[staged.key] = 2 * math.prod(spec.shape(main, point)) * ITEM_BYTES[spec.dtype(main, point)]
     machine = session.station.machine
     return Standings(
-        machine=machine, timer=session.timer, times=times, moved_bytes=moved, copied_bytes=copied, absent=absent
+        machine=machine, timer=session.ask("timer"), times=times, moved_bytes=moved, copied_bytes=copied, absent=absent
     )

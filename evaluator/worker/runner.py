@@ -19,7 +19,6 @@ from evaluator.worker import build_cache, conduct, fences, interpreter, standin
 from evaluator.worker.faults import Rejected, blamed
 from evaluator.worker.mailbox import Opened, Slot
 from evaluator.worker.timed_calls import TimedCalls
-from evaluator.worker.timer import Timer
 
 CANDIDATE = "candidate"
 
@@ -43,21 +42,32 @@ class Runner:
         self.inputs: dict[str, fences.Fenced] = {}
         self.results: dict[str, torch.Tensor] = {}
 
-    def start(self, machine: dict[str, Any], compile_cache: str | None = None) -> str | None:
-        """Returns the timer's name."""
+    def start(self, machine: dict[str, Any], compile_cache: str | None = None) -> None:
         if compile_cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["HOME"] = compile_cache
         build_cache.use(Path(compile_cache or Path.cwd()) / "triton")
         if not self.gpu:
             standin.stand_in(Machine.model_validate(machine))
             interpreter.install(self.count_launch)
-            return None
+            return
         torch.cuda.set_stream(
             torch.cuda.Stream()
         )  # on the default stream, a launch that ignores the caller's would pass
         self.note_own_kernels()
-        self.timed = TimedCalls(Timer(), self.mailbox)
-        return self.timed.timer.name
+        self.timed = TimedCalls(self.mailbox)
+        if not compile_cache:  # rivals' host times are taken before CUPTI attaches, which slows every launch
+            self.rehearse()
+
+    def rehearse(self) -> None:
+        """CUDA loads each of PyTorch's kernels at its first launch. Do that now, while the candidate is being built."""
+        self.timer()
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            with conduct.Watch(Path.cwd(), [], self.device).watching():
+                values = torch.zeros(3, 3, dtype=dtype, device=self.device)
+            fences.first_breach([fences.placed("", values, layout) for layout in ("dense", "transposed")])
+
+    def timer(self) -> str | None:
+        return self.timed.timer.name if self.gpu else None
 
     def count_launch(self, kernel: Any) -> None:
         self.launches += conduct.is_own(kernel)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,12 @@ from evaluator.worker.faults import Rejected
 from evaluator.worker.inputs import arguments
 from evaluator.worker.oracle import Oracle
 
-MOST_ELEMENTS = {"memcheck": 2**27, "racecheck": 2**25}
+TOOLS = ("memcheck", "racecheck")
+SMALL, SECONDS_FOR_LARGE = 2**20, 2  # racecheck can be 100,000 times slower than the kernel
 FINDING = re.compile(
     r"^=+ ((?:Invalid|Error:|Misaligned|Out-of-range).*(?:\n=+ +(?:at|and|Address|Access) .*){0,3})", re.M
 )
-READY, FINISHED = "ready", "finished"
+READY, FINISHED = "ready", "passed"
 
 
 def find() -> str | None:
@@ -47,7 +49,7 @@ class Sanitizer:
         home = str(Path(__file__).parents[2])
         code = f"import sys; sys.path.append({home!r}); from evaluator.worker.sanitizer import sanitized; sanitized()"
         self.processes = {}
-        for tool in MOST_ELEMENTS:
+        for tool in TOOLS:
             options = ["--tool", tool, "--print-limit", "3", "--show-backtrace", "device", "--launch-timeout", "0"]
             options += ["--kernel-name-exclude", "kns=_ZN2at", "--log-file", f"{tool}.log"]
             options += ["--report-api-errors", "no"] if tool == "memcheck" else []
@@ -72,7 +74,7 @@ class Sanitizer:
         results = {}
         for tool, process in self.processes.items():
             assert process.stdout
-            lines = [line.strip() for line in process.stdout if line.startswith(("case ", FINISHED)) or "Error" in line]
+            lines = [line.strip() for line in process.stdout if line.startswith(FINISHED) or "Error" in line]
             process.wait()
             log = Path(f"{tool}.log").read_text(errors="replace") if Path(f"{tool}.log").exists() else ""
             finding = next(
@@ -82,7 +84,9 @@ class Sanitizer:
                 text = re.sub(r"\s*\n=+ +", "; ", finding)
                 raise Rejected("rule_broken", f"compute-sanitizer's {tool}: {text}")
             cause = [line.strip("= ") for line in log.splitlines()[1:2]] + lines[-1:]
-            results[tool] = "passed" if lines[-1:] == [FINISHED] else f"did not finish: {'; '.join(cause)[:200]}"
+            results[tool] = (
+                lines[-1] if lines and lines[-1].startswith(FINISHED) else f"did not finish: {'; '.join(cause)[:200]}"
+            )
         return results
 
 
@@ -97,9 +101,13 @@ def sanitized() -> None:
     oracle = Oracle(op, torch.device("cuda", 0))
     torch.cuda.init()
     run = load(Path(order["folder"]), order["entry"], Path(order["out"]))
-    for case in (Case(**each) for each in order["cases"]):
-        if op.spec.elements(case.point) <= MOST_ELEMENTS[sys.argv[1]]:
-            run(*arguments(op.spec, case, oracle.inputs(case, order["seed"])))
-            torch.cuda.synchronize()
-    print(FINISHED, flush=True)
+    cases = sorted((Case(**each) for each in order["cases"]), key=lambda case: op.spec.elements(case.point))
+    spent, done = 0.0, 0
+    while done < len(cases) and spent < SECONDS_FOR_LARGE:
+        case, start = cases[done], time.monotonic()
+        run(*arguments(op.spec, case, oracle.inputs(case, order["seed"])))
+        torch.cuda.synchronize()
+        spent += time.monotonic() - start if op.spec.elements(case.point) > SMALL else 0
+        done += 1
+    print(FINISHED + ("" if done == len(cases) else f" the smallest {done} of {len(cases)} cases"), flush=True)
     os._exit(0)

@@ -47,7 +47,7 @@ class Session:
         """A protection under which this system's GPU can't be used is given up, and the record shows that."""
         while not self.ready:
             try:
-                self.timer = self.child.answer(patience=300)
+                self.child.answer(patience=300)
                 if self.mailbox.gpu:
                     self.mailbox.lay_out([])
                     self.share_mailbox()

@@ -42,10 +42,14 @@ class Stage:
 class TimedCalls:
     """A call is [stage, entrant, draw, whether to keep its result]."""
 
-    def __init__(self, timer: Timer, mailbox: Opened) -> None:
-        self.timer, self.mailbox = timer, mailbox
+    def __init__(self, mailbox: Opened) -> None:
+        self.mailbox = mailbox
         self.stages: dict[str, Stage] = {}
         self.recent: deque[Any] = deque(maxlen=2)  # holding these moves the next result to another address
+
+    @functools.cached_property
+    def timer(self) -> Timer:
+        return Timer()
 
     def stage(self, key: str, args: dict[str, Any], **facts: Any) -> None:
         for name, arg in args.items():
