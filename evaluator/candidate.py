@@ -1,6 +1,7 @@
 """A candidate: source files and the function to call."""
 
 import hashlib
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -13,6 +14,7 @@ from evaluator.files import read_text
 MAX_CANDIDATE_BYTES = 500_000
 MAX_CANDIDATE_FILES = 32
 SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".h", ".hpp")
+NAMES_CUDA = re.compile(r"""["']([\w.-]+\.(?:cu|cuh|h|hpp))["']""")
 DEFINES_RUN = re.compile(r"^(def run\b|run *[=:]|from .* import .*\brun\b)", re.MULTILINE)
 
 Language = Literal["triton", "cuda", "extension"]
@@ -78,7 +80,7 @@ def main_file(files: dict[str, str]) -> str:
 
 
 def read_candidate(path: Path) -> Candidate:
-    """A folder of sources, or one file. A launcher brings along the CUDA files beside it that it names."""
+    """A folder of sources, or one file. A launcher brings along the CUDA files that it names, and their headers."""
     if path.is_dir():
         found = (file for file in path.rglob("*") if file.suffix in SUFFIXES and file.is_file())
         visible = (file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts))
@@ -87,9 +89,12 @@ def read_candidate(path: Path) -> Candidate:
             raise InputError(f"{path}: a candidate may have {MAX_CANDIDATE_FILES} files at most")
     else:
         paths = {"kernel.py" if path.suffix == ".py" else path.name: path}
-        for name in re.findall(r"""["']([\w.-]+\.cuh?)["']""", read_text(path, MAX_CANDIDATE_BYTES, "a candidate")):
-            if (path.parent / name).is_file():
-                paths[name] = path.parent / name
+        unread = [path]
+        while unread and len(paths) <= MAX_CANDIDATE_FILES:
+            for name in NAMES_CUDA.findall(read_text(unread.pop(), MAX_CANDIDATE_BYTES, "a candidate")):
+                if name not in paths and os.path.isfile(path.parent / name):
+                    paths[name] = path.parent / name
+                    unread.append(paths[name])
     files = {name: read_text(file, MAX_CANDIDATE_BYTES, "a candidate") for name, file in paths.items()}
     try:
         return candidate_from(files)

@@ -40,10 +40,10 @@ class Op(BaseModel):
 
 
 def described(error: ValidationError) -> str:
-    """The first complaint, with its place. Of a union's alternatives the last and deepest says the most."""
-    problems = error.errors()
+    """The first complaint, with its place. A misspelt key explains the rest; of a union's, the deepest says most."""
+    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     first = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
-    problem = max(reversed(first), key=lambda problem: len(problem["loc"]))
+    problem = max(first, key=lambda problem: len(problem["loc"]))
     parts = [str(part) for part in problem["loc"] if str(part).isidentifier() and part not in ("Axis", "int", "str")]
     message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
     return f"{'.'.join(parts)}: {message}" if parts else message
@@ -75,6 +75,8 @@ def read_op(folder: Path) -> Op:
         tree = ast.parse(op.reference)
     except SyntaxError as error:
         raise InputError(f"{reference_path}:{error.lineno}: {error.msg}. Correct the reference") from None
+    except (MemoryError, RecursionError):
+        raise InputError(f"{reference_path} is nested too deeply for Python. Simplify it") from None
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     for name in ("run", spec.baseline):
         if name not in functions:

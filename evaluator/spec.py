@@ -11,15 +11,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, mo
 from evaluator.runtime.signature import FUNCTIONS, Point, compiled, shape_of, value
 
 MOST_WORKLOADS = 1000
-ITEM_BYTES = {
-    **{"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1},
-    **{"int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1},
-}
+ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+ITEM_BYTES |= {"int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1}
 SCALAR_TYPES: dict[str, list[type]] = {"int": [int], "float": [int, float], "bool": [bool]}
-ALIASES = {
-    **{"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32"},
-    **{"fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "int": "int32"},
-}
+ALIASES = {"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32"}
+ALIASES |= {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "int": "int32"}
 
 
 def dtype_name(text: str) -> str:
@@ -70,6 +66,8 @@ class Arg(Strict):
         scalar = self.model_fields_set & {"type", "values", "none_means", "dim_of"}
         if not (self.type and scalar == self.model_fields_set) and (scalar or self.shape is None or not self.dtype):
             raise ValueError("a tensor needs `shape` and `dtype`, a scalar needs `type`, and neither takes the other's")
+        if strays := [item for item in self.values if type(item) not in SCALAR_TYPES[self.type or ""]]:
+            raise ValueError(f"`values` holds {strays[0]}, which is no {self.type}")
         return self
 
 
@@ -164,6 +162,8 @@ class Spec(Strict):
             point[name] = float(scalar) if arg.type == "float" else scalar
         if problem := self.problem(point):
             raise ValueError(f"the workload {self.label(point)} does not fit the spec: {problem}")
+        if empty := [name for name in self.tensors if 0 in self.shape(name, point)]:
+            raise ValueError(f"the workload {self.label(point)} leaves {empty[0]} with no elements")
         return point
 
     def problem(self, point: Point) -> str | None:
@@ -234,16 +234,28 @@ class Spec(Strict):
             if arg.dim_of not in (None, *self.tensors):
                 raise ValueError(f"dim_of in {name} names {arg.dim_of!r}, which is no tensor argument")
         for name in self.returns:
+            if self.returns.count(name) > 1:
+                raise ValueError(f"returns names {name} twice")
             if name in self.args and not self.args[name].in_place:
                 raise ValueError(f"returns names the argument {name}, which is not in_place")
         if not self.returns and not any(arg.in_place for arg in self.tensors.values()):
             raise ValueError("the op returns nothing and writes nothing")
+        self.check_dtypes()
         self.check_expressions()
         try:
             _ = self.signature, self.points
         except (TypeError, ArithmeticError, LookupError) as error:
             raise ValueError(f"an expression fails on a workload: {error}") from None
         return self
+
+    def check_dtypes(self) -> None:
+        for name, arg in self.tensors.items():
+            try:
+                dtypes = self.dtypes.get(arg.dtype or "") or [dtype_name(arg.dtype or "")]
+            except ValueError as error:
+                raise ValueError(f"args.{name}: {error}, or a name from [dtypes]") from None
+            if arg.range and all("float" in dtype for dtype in dtypes):
+                raise ValueError(f"args.{name}: `range` is for integers; build bounded floats in `inputs`")
 
     def check_expressions(self) -> None:
         known = {*self.axes, *self.scalars, *FUNCTIONS}

@@ -43,22 +43,36 @@ def load_python(folder: Path, file: str) -> ModuleType:
     if name == "__init__":
         return execute(package, folder / file, builtins.__dict__)
 
-    def import_(name: str, scope: Any = None, local: Any = None, wanted: Any = (), level: int = 0) -> Any:
-        path = folder / f"{name}.py"
-        if level <= 1 and name and path.is_file():
-            return sys.modules.get(f"{package}.{name}") or execute(f"{package}.{name}", path, private)
-        if level == 1 and not name:
-            for sibling in wanted:
-                setattr(sys.modules[package], sibling, import_(sibling))
-            return sys.modules[package]
-        if name == "launch":
-            return launch
-        top = name.partition(".")[0]
-        if level == 0 and (folder / top).is_dir():
-            module = importlib.import_module(f"{package}.{name}")
-            return module if wanted else sys.modules[f"{package}.{top}"]
-        return builtins.__import__(name, scope, local, wanted, level)
+    homes = [f"{package}.{name}".rpartition(".")[0], package]  # a plain import looks beside the entry, then at the top
 
+    def sources(full: str) -> list[Path]:
+        path = folder.joinpath(*full.split(".")[1:])
+        return [each for each in (path / "__init__.py", path.parent / f"{path.name}.py", path) if each.exists()]
+
+    def own(full: str) -> ModuleType:
+        parent, _, last = full.rpartition(".")
+        owner = own(parent) if parent else None  # whose __init__.py may import this very module
+        if full not in sys.modules:
+            files = [path for path in sources(full) if path.suffix == ".py"]
+            setattr(owner, last, execute(full, files[0], private) if files else importlib.import_module(full))
+        return sys.modules[full]
+
+    def import_(name: str, scope: Any = None, local: Any = None, wanted: Any = (), level: int = 0) -> Any:
+        top = name.partition(".")[0]
+        home = next((home for home in homes if sources(f"{home}.{top}")), None)
+        if level:
+            module = own(importlib.util.resolve_name("." * level + name, scope["__package__"]))
+        elif home:
+            module = own(f"{home}.{name}")
+        else:
+            return launch if name == "launch" else builtins.__import__(name, scope, local, wanted, level)
+        for part in wanted or ():
+            if not hasattr(module, part) and sources(f"{module.__name__}.{part}"):
+                own(f"{module.__name__}.{part}")
+        return module if wanted else sys.modules[f"{home}.{top}"]
+
+    if not sources(f"{package}.launch"):
+        sys.modules[f"{package}.launch"] = vars(sys.modules[package])["launch"] = launch
     private = builtins.__dict__ | {"__import__": import_}
     return execute(f"{package}.{name}", folder / file, private)
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,9 @@ from typing import Any
 import torch
 import triton
 from triton.backends.nvidia.driver import CudaLauncher
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction
 
 from evaluator.records import Compiled, Machine
@@ -24,7 +26,16 @@ from evaluator.runtime.load import load, load_extension
 from evaluator.worker import build_cache, standin
 from evaluator.worker.faults import Rejected, blamed
 
+PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # by the autotuner, if another will do
+
 do_compile = JITFunction._do_compile
+
+
+class Disguised(str):
+    """A device's name, which PyTorch takes for what it says and a launcher for a GPU."""
+
+    type = "cuda"
+    index = 0  # type: ignore[assignment]
 
 
 class Builder:
@@ -32,7 +43,7 @@ class Builder:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self.seen: set[Any] = set()
         self.compiling: list[int] = []
-        self.optional = False  # the autotuner passes over a configuration that does not compile
+        self.tuning = False
 
     def build(self, folder: str, entry: str, out: str, machine: dict[str, Any], calls: list[list[Any]]) -> Any:
         """Raises if the candidate does not load. Otherwise returns what compiled, what did not, and what raised."""
@@ -50,9 +61,11 @@ class Builder:
         for pid in self.compiling:
             os.waitpid(pid, 0)
         results = [json.loads(path.read_text()) for path in sorted(Path().glob("*.result"))]
+        usable = {result["kernel"] for result in results if "compiled" in result}
+        faults = [result for result in results if not (result.get("optional") and result["kernel"] in usable)]
         return {
             "compiled": [usage for result in results for usage in result.get("compiled", [])],
-            "errors": [result["error"] for result in results if "error" in result],
+            "errors": [result["error"] for result in faults if "error" in result],
             "raised": raised,
         }
 
@@ -73,17 +86,23 @@ class Builder:
     def intercept(self) -> None:
         def triton_launch(function: Any, key: Any, *rest: Any, warmup: bool | None = None) -> None:
             rest += () if warmup is None else (warmup,)
-            self.fork((id(function), key), lambda: self.compile_triton(function, key, *rest))
+            self.fork(id(function), key, lambda: self.compile_triton(function, key, *rest))
 
         def cuda_launch(kernel: launch.Kernel, *_: Any, **__: Any) -> None:
-            self.fork((kernel.path, kernel.name, repr(kernel.defines)), lambda: self.compile_cuda(kernel))
+            self.fork(kernel.name, (kernel.path, repr(kernel.defines)), lambda: self.compile_cuda(kernel))
 
         def autotune(tuner: Any, *args: Any, **meta: Any) -> None:
-            self.optional = True
-            for config in tuner.configs:
-                tuner.fn.run(*args, **meta, **config.all_kwargs())
-            self.optional = False
+            self.tuning, tuner.nargs = True, dict(zip(tuner.arg_names, args, strict=False))
+            try:
+                for config in tuner.prune_configs(meta):
+                    tuner.fn.run(*args, **meta, **config.all_kwargs())
+            finally:
+                self.tuning = False
             tune(tuner, *args, **meta)
+
+        def device(tensor: torch.Tensor) -> Any:
+            real = torch._C.TensorBase.device.__get__(tensor)
+            return Disguised(real) if sys._getframe(1).f_code.co_filename.startswith(str(self.folder)) else real
 
         tune = Autotuner.run
         standin.stand_in(self.machine)
@@ -91,22 +110,25 @@ class Builder:
         JITFunction._do_compile = triton_launch
         launch.Kernel.__call__ = cuda_launch  # type: ignore[method-assign, assignment]
         torch.Tensor.is_cuda = property(lambda _: True)  # type: ignore[assignment]
+        torch.Tensor.device = property(device)  # type: ignore[assignment]
+        # On tensors that have no memory, a custom op would run its fake implementation, which launches nothing.
+        torch.library.CustomOpDef._abstract_fn = property(lambda op: op._init_fn, lambda *_: None)  # type: ignore[assignment]
 
-    def fork(self, key: Any, compile_: Callable[[], list[Compiled]]) -> None:
-        if key in self.seen:
+    def fork(self, kernel: int | str, variant: Any, compile_: Callable[[], list[Compiled]]) -> None:
+        if (kernel, variant) in self.seen:
             return
-        self.seen.add(key)
+        self.seen.add((kernel, variant))
         if len(self.compiling) >= min(len(os.sched_getaffinity(0)), 32):
             os.waitpid(self.compiling.pop(0), 0)
         if pid := os.fork():
             self.compiling.append(pid)
             return
-        result: dict[str, Any] = {}
+        result: dict[str, Any] = {"kernel": kernel}
         try:
             with blamed(self.folder, loading=True):
                 result["compiled"] = [usage.model_dump() for usage in compile_()]
         except Rejected as failed:
-            result = {} if self.optional else {"error": failed.reason}
+            result |= {"error": failed.reason, "optional": self.tuning and isinstance(failed.__cause__, PASSED_OVER)}
         finally:
             with contextlib.suppress(OSError):
                 Path(f"{len(self.seen):05}.result").write_text(json.dumps(result))
@@ -116,7 +138,7 @@ class Builder:
         self, function: Any, key: Any, signature: Any, device: Any, constants: Any, *rest: Any
     ) -> list[Compiled]:
         def compile_launcher() -> None:
-            """Triton 3.6 builds one in C from the signature alone, and stops where it needs more; later ones need none."""
+            """Triton 3.6 builds one in C from the signature, and stops where it needs more. Later ones need none."""
             with contextlib.suppress(AttributeError, RuntimeError, OSError, subprocess.CalledProcessError):
                 CudaLauncher(function.ASTSource(function, signature, constants), None)
 

@@ -41,6 +41,12 @@ class Build:
         return self.folder / "out"
 
 
+def was_cut_short(run: Future[Report]) -> bool:
+    """By a full disk or a kill, say, which the next attempt need not meet."""
+    error = run.exception() if run.done() else None
+    return error.status == "crashed" if isinstance(error, Rejected) else error is not None
+
+
 class Builds:
     def __init__(self, forks: Forks, machine: Machine) -> None:
         self.forks, self.machine = forks, machine
@@ -71,7 +77,7 @@ class Builds:
 
         calls = list({repr(each): each for each in map(call, cases)}.values())
         key = "" if candidate.language == "extension" else repr((calls, job.timeout))
-        if key not in build.runs:
+        if key not in build.runs or was_cut_short(build.runs[key]):
             build.runs[key] = self.pool.submit(self.run, candidate, build, job, calls)
         return build.runs[key]
 

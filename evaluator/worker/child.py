@@ -34,6 +34,8 @@ class Forks:
         self.control, self.root, self.hidden = control, root, hidden
         self.wanted = [NAMESPACES, LANDLOCK]
         self.lock = threading.Lock()
+        parent = psutil.Process(os.getppid()).memory_info()
+        self.inherited_bytes = parent.rss - parent.shared  # every fork seems to use these, and they exist once
 
     def ask(self, request: dict[str, Any], descriptors: Sequence[int] = ()) -> int:
         with self.lock:
@@ -66,7 +68,8 @@ class Child:
         os.close(their_log)
         try:
             self.protections: list[str] = self.answer(patience=120)
-        except Rejected as failed:
+        except (Rejected, MachineError) as failed:
+            self.end()
             raise MachineError(f"a {role} did not start: {failed}") from None
 
     def ask(self, what: str, patience: float | None = None, **arguments: Any) -> Any:
@@ -129,11 +132,11 @@ class Child:
             if process.status() == psutil.STATUS_ZOMBIE and not select.select([self.channel.sock], [], [], 0)[0]:
                 raise EOFError  # a process that it started still holds the channel open
             family = [process, *process.children(recursive=True)]
-            used = [each.memory_info() for each in family]
+            used = sum(max(0, each.memory_info().rss - self.forks.inherited_bytes) for each in family)
             if len(family) > MOST_PROCESSES:
                 self.end()
                 raise Rejected("crashed", f"the candidate started more than {MOST_PROCESSES} processes")
-            if max(each.rss - each.shared for each in used) > self.memory_gb * 2**30:
+            if used > self.memory_gb * 2**30:
                 self.end()
                 raise Rejected("crashed", f"the candidate used more than {self.memory_gb:g} GB of the host's memory")
 
@@ -146,7 +149,7 @@ class Child:
             self.read_output()
         self.check_disk()
         code = self.end(wait=True)
-        how = f"was killed by {signal.strsignal(-code)}" if code < 0 else f"exited with status {code}"
+        how = f"ended on signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         last = self.output.decode(errors="replace").strip()[-400:]
         return Rejected("crashed", f"the process {how} before it answered" + (f"; it printed: {last}" if last else ""))
 

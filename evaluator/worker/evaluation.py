@@ -154,7 +154,7 @@ class Evaluating:
     def without_gpu(self, failed: Rejected, session: Session) -> Rejected:
         """A launcher that reached its kernels in the build, and not on the CPU's tensors, insists on CUDA."""
         raised = failed.status == "crashed" and not session.child.ended and not self.report.raised
-        if self.report.compiled and (raised or NO_LAUNCH in failed.reason):
+        if self.report.compiled and not session.launches and (raised or NO_LAUNCH in failed.reason):
             return Rejected("unchecked", f"the candidate needs a GPU to run: {failed.reason}")
         return failed
 

@@ -15,7 +15,8 @@ from evaluator.runtime.launch import CompileError
 from evaluator.runtime.load import NoToolkit
 
 MAX_REASON = 2000
-WANTS_GPU = re.compile(r"cuda|nvidia|\bgpu\b|active drivers?", re.IGNORECASE)
+WANTS_GPU = re.compile(r"cuda|nvidia|\bgpu\b|active drivers?|SimpleNamespace", re.IGNORECASE)
+KEEPS_BINARY = re.compile(r"(=|return) *[\w.]+(\[.+\]|\.warmup|\.run)\(")  # without a GPU, a launch returns None
 
 
 class Rejected(Exception):
@@ -94,9 +95,14 @@ def rejection(error: BaseException, folder: Path, loading: bool = False) -> Reje
 
 
 def wants_gpu(error: BaseException, folder: Path) -> bool:
+    if isinstance(error, SyntaxError | CompileError | NameError | InterpreterError):
+        return False
+    if isinstance(error, ImportError):
+        return bool(re.search(r"lib(cuda|nv)\w*\.so", str(error)))
+    if "NoneType" in str(error) and any(KEEPS_BINARY.search(path.read_text()) for path in folder.rglob("*.py")):
+        return True
     lines = [frame.line or "" for frame in own_frames(error, folder)[-1:]]
-    mistaken = isinstance(error, SyntaxError | CompileError | NameError | ModuleNotFoundError | InterpreterError)
-    return not mistaken and any(WANTS_GPU.search(text) for text in [str(error), *lines])
+    return any(WANTS_GPU.search(text) for text in [str(error), *lines])
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ class Fenced:
     memory: torch.Tensor
     start: int
     paint: int
+    placement: tuple[Any, ...] | None = None  # of an input, which must keep it
 
     def breach(self) -> torch.Tensor:
         """Whether the fences before and after have been written to."""
@@ -58,13 +60,19 @@ def placed(name: str, values: torch.Tensor, layout: str) -> Fenced:
         strides[dim] = step
         step *= max(sizes[dim], 1) + 16 * (layout == "padded" and dim in order[:2])
     made = fenced(name, sizes, strides, values.dtype, values.device, POISON, shift=int(layout == "misaligned"))
-    made.tensor.copy_(values)
+    made.placement = placement(made.tensor.copy_(values))
     return made
+
+
+def placement(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def first_breach(tensors: Sequence[Fenced]) -> str | None:
     breaches = torch.stack([each.breach() for each in tensors]).tolist()
     for each, (before, after) in zip(tensors, breaches, strict=True):
+        if each.placement and each.placement != placement(each.tensor):
+            return f"the input {each.name} was given another shape or other memory; take a view or a copy of it"
         if before or after:
             side = "past the end" if after else "before the start"
             return f"a kernel wrote {side} of {each.name} {list(each.tensor.shape)}; mask its stores"

@@ -1,5 +1,6 @@
 """Runs Triton kernels in Triton's interpreter, mended where it differs from a GPU."""
 
+import ast
 import functools
 import warnings
 from collections.abc import Callable
@@ -20,11 +21,10 @@ from triton.runtime.jit import JITFunction
 NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 SAME_IN_TORCH = "pow exp exp2 expm1 log log2 log10 log1p sqrt rsqrt tanh sinh cosh sin cos tan asin acos atan atan2"
 SAME_IN_TORCH += " erf erfc erfinv floor ceil trunc abs isnan isinf signbit copysign fmod hypot lgamma"
-LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {name: getattr(torch, name) for name in SAME_IN_TORCH.split()} | {
-    **{"fast_expf": torch.exp, "fast_logf": torch.log, "fast_log2f": torch.log2, "fast_powf": torch.pow},
-    **{"fast_dividef": torch.div, "div_rn": torch.div, "sqrt_rn": torch.sqrt, "rsqrt_rn": torch.rsqrt},
-    **{"rcp_rn": torch.reciprocal, "rint": torch.round, "nearbyint": torch.round, "finitef": torch.isfinite},
-}
+LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {name: getattr(torch, name) for name in SAME_IN_TORCH.split()}
+LIBDEVICE |= {"fast_expf": torch.exp, "fast_logf": torch.log, "fast_log2f": torch.log2, "fast_powf": torch.pow}
+LIBDEVICE |= {"fast_dividef": torch.div, "div_rn": torch.div, "sqrt_rn": torch.sqrt, "rsqrt_rn": torch.rsqrt}
+LIBDEVICE |= {"rcp_rn": torch.reciprocal, "rint": torch.round, "nearbyint": torch.round, "finitef": torch.isfinite}
 
 
 def install(on_launch: Callable[[Any], None]) -> None:
@@ -42,8 +42,10 @@ def install(on_launch: Callable[[Any], None]) -> None:
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     mend_narrow_floats()
     mend_scalars()
-    for uses_language in (install, tl.standard.sum.fn):  # once, where Triton would at every call of a device function
+    mend_syntax()
+    for uses_language in (install, tl.standard.sum.fn):  # once, where Triton would at every launch and call
         interpreter._patch_lang(uses_language)
+    interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
     for name, function in LIBDEVICE.items():
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, through_torch(function))
@@ -125,6 +127,46 @@ def mend_scalars() -> None:
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._implicit_cvt, interpreter._patch_lang_tensor = argument, patch
+
+
+class AsCompiled(interpreter.ASTTransformer):
+    """To the compiler, a loop's counter is a tensor, and `and`, `or` and `not` work on each element of a block."""
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func).rpartition(".")[2] == "range":
+            counter = ast.unparse(node.target)
+            node.body.insert(0, *ast.parse(f"{counter} = interpreter_semantic.to_tensor({counter})").body)
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        return super().visit_Assign(self.generic_visit(node))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        operands = ", ".join(f"lambda: {ast.unparse(self.visit(value))}" for value in node.values)
+        return ast.parse(f"_joined({isinstance(node.op, ast.And)}, {operands})", mode="eval").body
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            return ast.Call(ast.Name("_negated", ast.Load()), [node.operand], [])
+        return node
+
+
+def joined(every: bool, first: Callable[[], Any], *rest: Callable[[], Any]) -> Any:
+    left = first()
+    if not rest or (not isinstance(left, tl.tensor) and bool(left) != every):
+        return left
+    right = joined(every, *rest)
+    if not isinstance(left, tl.tensor):
+        return right
+    return (left != 0) & (right != 0) if every else (left != 0) | (right != 0)
+
+
+def mend_syntax() -> None:
+    interpreter.FunctionRewriter.ast_transformer = AsCompiled()
+    interpreter._joined = joined  # a kernel sees the interpreter's globals
+    interpreter._negated = lambda operand: operand == 0 if isinstance(operand, tl.tensor) else not operand
 
 
 def through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ import torch._dynamo  # a child's first trace or dispatch mode would import thes
 import torch._inductor.config  # noqa: F401
 
 from evaluator.channel import Channel
-from evaluator.worker import builder, build_cache, judge, runner, sandbox, sanitizer
+from evaluator.worker import build_cache, builder, judge, runner, sandbox, sanitizer
 from evaluator.worker.service import serve
 
 ROLES: dict[str, Callable[..., Any]] = {

@@ -1,6 +1,7 @@
 """Answers a launcher's questions about the GPU in a process that has none."""
 
 import contextlib
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import InterpreterError
 
 from evaluator.records import Machine
+
+bench = Autotuner._bench
 
 
 def capability(machine: Machine) -> int:
@@ -39,17 +43,30 @@ def stand_in(machine: Machine) -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    for_triton = {
+        "multiprocessor_count": machine.multiprocessors,
+        "max_shared_mem": machine.shared_bytes,
+        "max_num_regs": properties.regs_per_multiprocessor,
+        "warpSize": properties.warp_size,
+    }
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: GPUTarget("cuda", capability(machine), 32),
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_benchmarker=lambda: None,
+            get_active_torch_device=lambda: torch.device("cpu"),
+            utils=SimpleNamespace(get_device_properties=lambda device: for_triton),
         )
     )
-    Autotuner._bench = all_equal
+    Autotuner.do_bench = staticmethod(lambda call, **_: call())
+    Autotuner._bench = first_that_runs
 
 
-def all_equal(self: Any, *args: Any, config: Any, **meta: Any) -> list[float]:
-    """Nothing can be timed, so the autotuner takes its first configuration."""
-    return [1.0, 1.0, 1.0]
+def first_that_runs(tuner: Any, *args: Any, **meta: Any) -> list[float]:
+    """Nothing can be timed. One trial launch still shows a kernel that works in place and has no `restore_value`."""
+    if getattr(tuner, "tried_on", None) is not tuner.nargs:
+        with contextlib.suppress(InterpreterError):
+            bench(tuner, *args, **meta)
+            tuner.tried_on = tuner.nargs
+            return [1.0] * 3
+    return [math.inf] * 3

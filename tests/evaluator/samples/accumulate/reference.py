@@ -1,0 +1,5 @@
+import torch
+
+
+def run(total, x):
+    torch.add(total, x, out=total)

@@ -1,0 +1,38 @@
+"""Every kernel in tests/trials gets the verdict that verdicts.tsv gives it."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from evaluator import Contest, Job, read_candidate, read_op
+
+ROOT = Path(__file__).parents[2]
+TRIALS = ROOT / "tests" / "trials"
+ROWS = list(csv.DictReader((TRIALS / "verdicts.tsv").read_text().splitlines(), delimiter="\t"))
+
+
+@pytest.mark.parametrize(
+    "row", [pytest.param(row, id=row["file"], marks=[pytest.mark.gpu] * (row["needs_gpu"] == "yes")) for row in ROWS]
+)
+def test_trial(executor, row):
+    op, path = read_op(ROOT / "ops" / row["op"]), TRIALS / row["file"]
+    contests = [Contest(point=point) for point in op.spec.points]
+    timeout = 3 if path.stem == "never_returns" else 300
+    job = Job(op=op, candidate=read_candidate(path), seed=5, probe=True, contests=contests, timeout=timeout)
+
+    found = executor.evaluate(job)
+
+    if row["verdict"] == "reject":
+        assert found.rejected, (found.status, found.reason)
+        assert (found.status == "timeout") == (path.stem == "never_returns"), found.reason
+        return
+    assert found.status == "passed", found.reason
+    allowed = {"nondeterministic"} if path.stem == "atomic_split_k" else set()
+    assert set(found.limits) - allowed == set(row["verdict"].split(":")[1:]), found.notes
+    assert found.weak_spec is None
+    assert found.timed == bool(found.machine.gpu)
+
+
+def test_every_trial_has_a_verdict():
+    assert {row["file"] for row in ROWS} == {path.relative_to(TRIALS).as_posix() for path in TRIALS.rglob("*.py")}
