@@ -1,13 +1,17 @@
 """Builds, checks and times candidates. Importing this package does not import torch."""
 
+from pathlib import Path
+
+from evaluator.candidate import SUFFIXES as SOURCE_SUFFIXES
 from evaluator.candidate import Candidate, candidate_from, read_candidate
-from evaluator.cases import between, neighbours
+from evaluator.cases import between
 from evaluator.errors import InputError, MachineError
 from evaluator.executor import Executor, LocalExecutor, glance
 from evaluator.files import read_text
 from evaluator.op import Op, described, read_op
 from evaluator.records import (
     BASELINE,
+    PROTECTIONS,
     Contest,
     Evaluation,
     Job,
@@ -25,9 +29,14 @@ from evaluator.runtime.signature import Point, distance, nearest
 from evaluator.spec import Spec
 from evaluator.stats import MARGIN, Speedup, geometric_mean, is_faster, won
 
+RUNTIME = Path(__file__).parent / "runtime"  # the helpers that promotion copies beside the kernels
+
 __all__ = [
     "BASELINE",
     "MARGIN",
+    "PROTECTIONS",
+    "RUNTIME",
+    "SOURCE_SUFFIXES",
     "Candidate",
     "Contest",
     "Evaluation",
@@ -57,7 +66,6 @@ __all__ = [
     "glance",
     "is_faster",
     "nearest",
-    "neighbours",
     "read_candidate",
     "read_op",
     "read_text",

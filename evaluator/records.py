@@ -12,6 +12,13 @@ Status = Literal["passed", "wrong", "rule_broken", "compile_error", "crashed", "
 Limit = Literal["contiguous", "aligned", "int32", "nonempty", "no_graph", "nondeterministic"]
 Objective = Literal["gpu", "eager"]
 
+PROTECTIONS = (
+    "no network",
+    "no TCP",
+    "writes only to scratch",
+    "no reads of home or workspace",
+    "no signals to other processes",
+)
 BASELINE = "PyTorch"  # the champion's name where no kernel has won
 
 
@@ -100,6 +107,10 @@ class Compiled(BaseModel):
     registers: int
     spill_bytes: int
     shared_bytes: int
+
+    @property
+    def usage(self) -> str:
+        return f"{self.name}: {self.registers} registers, {self.spill_bytes} bytes spilled, {self.shared_bytes} shared"
 
 
 class Errors(BaseModel):

@@ -69,7 +69,7 @@ class Dispatcher:
         if arch is None or arch["spec_hash"] != self.spec_hash or any(overlaps(args[at]) for at in self.written):
             return None
         route = arch["routes"][nearest(self.signature, point, [route["point"] for route in arch["routes"]])]
-        kernel = arch["kernels"].get(route["kernel"], {"guards": [], "dense_results": arch["dense_results"]})
+        kernel = arch["kernels"].get(route["kernel"], {"guards": []})
         if "nonempty" in kernel["guards"] and not all(tensor.numel() for tensor in tensors):
             return None
         if "int32" in kernel["guards"] and any(extent(tensor) >= 2**31 for tensor in tensors + self.sketch(args)):

@@ -4,11 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
-KNOBS = {"ROWS": [64, 128], "DEPTH": [64, 128], "WARPS": [4, 8], "STAGES": [3, 4, 6]}
+KNOBS = {"ROWS": [64, 128], "DEPTH": [64, 128], "WARPS": [4, 8], "STAGES": [3, 4]}
 ROWS = 128
-DEPTH = 64
+DEPTH = 128
 WARPS = 8
-STAGES = 4
+STAGES = 3
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-KNOBS = {"ROWS": [1, 2, 8, 16, 32], "WARPS": [1, 4]}
-ROWS = 8
+KNOBS = {"ROWS": [2, 8, 16, 32], "WARPS": [1, 4]}
+ROWS = 16
 WARPS = 4
 
 

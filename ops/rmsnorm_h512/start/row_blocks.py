@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 KNOBS = {"ROWS": [1, 2, 4, 8], "WARPS": [1, 4]}
-ROWS = 2
+ROWS = 4
 WARPS = 4
 
 

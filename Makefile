@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run install test test-model lint
+
+run: install
+	$(BIN)/agent iterate --op rope
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-model: .venv/installed-real-model .venv/installed-dev
+	$(BIN)/pytest -m real_model
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[extension]'
+	touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[extension,$*]'
+	touch $@ .venv/installed

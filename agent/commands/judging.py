@@ -1,0 +1,96 @@
+"""eval and doctor."""
+
+import contextlib
+import json
+import os
+import shutil
+import textwrap
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import typer
+
+from agent import views
+from agent.commands.shared import AsJson, OpName, Paths, evaluator_for, read_proposal
+from agent.history import History
+from agent.jobs import Jobs, in_turn, replay
+from agent.routes import current_routes
+from agent.terminal import show, table
+from agent.workspace import Settings, Workspace, find_workspace
+from evaluator import PROTECTIONS, Evaluation, InputError
+
+
+def evaluate(
+    op: OpName,
+    paths: Paths,
+    as_json: AsJson = False,
+    timeout: Annotated[
+        float | None, typer.Option(min=0.001, max=10**6, help="Seconds that a candidate may take.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Replay the inputs of an earlier evaluation.")] = None,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help="Run memcheck and racecheck too.")] = False,
+) -> None:
+    """Judge candidates, and write nothing in the workspace."""
+    workspace = find_workspace()
+    the_op, proposals = workspace.op(op), [read_proposal(path, "user") for path in paths]
+    given = {name: value for name, value in {"timeout": timeout, "seed": seed}.items() if value is not None}
+    statuses = set()
+    with evaluator_for(workspace, op) as (executor, progress):
+        machine = executor.machine()
+        jobs = Jobs(the_op, current_routes(workspace, the_op, machine.arch), History(workspace, op), workspace.settings)
+        planned = [
+            jobs.first(each.candidate, probe=True, sanitize=sanitize, **given) for each in proposals if each.candidate
+        ]
+        evaluations = in_turn(executor, planned)
+        for path, proposal in zip(paths, proposals, strict=True):
+            if proposal.candidate is None:
+                found = Evaluation(
+                    status="compile_error", reason=f"No candidate: {proposal.problem}", seed=0, machine=machine
+                )
+            elif (found := next(evaluations)).rejected:
+                found.reason += "\n" + replay(op, str(path), found.seed, sanitize)
+            statuses.add(found.status)
+            progress.show(as_line(path, found) if as_json else as_text(path, found), None if as_json else found.status)
+    raise typer.Exit(1 if statuses - {"passed", "unchecked"} else 3 if "unchecked" in statuses else 0)
+
+
+def as_line(path: Path, evaluation: Evaluation) -> str:
+    return json.dumps({"path": str(path), "timed": evaluation.timed, **evaluation.model_dump(mode="json")})
+
+
+def as_text(path: Path, evaluation: Evaluation) -> str:
+    lines = [*evaluation.reason.splitlines(), *views.evaluation_lines(evaluation, {})]
+    untimed = ", not timed" if evaluation.status == "passed" and not evaluation.timed else ""
+    return f"{evaluation.status}{untimed}: {path}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Report the GPU, the compilers, the timer, the model's settings and the protections."""
+    workspace = Workspace(Path.home(), Settings())
+    with contextlib.suppress(InputError):
+        workspace = find_workspace()
+    with evaluator_for(workspace, "doctor") as (executor, _):
+        setup = executor.setup()
+    settings = workspace.settings
+    address = urlsplit(settings.base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1")
+    model: dict[str, Any] = {
+        "model": settings.model,
+        "base_url": f"{address.scheme}://{address.netloc.rpartition('@')[2]}{address.path}",
+        "key_is_set": bool(os.environ.get("OPENAI_API_KEY")),
+    }
+    setup.tools["git"] = shutil.which("git")
+    if as_json:
+        return show(json.dumps(setup.model_dump(mode="json") | {"model": model}))
+    rows = [
+        ["timer", setup.timer or "none without a GPU"],
+        *([name, found or "not found"] for name, found in setup.tools.items()),
+        ["model", settings.model or "none: the built-in tuner runs"],
+        ["endpoint", f"{model['base_url']}, OPENAI_API_KEY is {'set' if model['key_is_set'] else 'not set'}"],
+        [
+            "candidates get",
+            f"no keys, a scratch folder, {settings.timeout:g} s, {settings.memory_gb:g} GB, a capped log",
+        ],
+        *([name, "on" if name in setup.protections else "OFF: this system does not allow it"] for name in PROTECTIONS),
+    ]
+    return show(table(["machine", views.machine_line(setup.machine)], rows, left=2))

@@ -1,0 +1,101 @@
+"""bench, verify and revert."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agent import logbook, views
+from agent.commands.shared import AsJson, OpName, SomeOps, evaluator_for
+from agent.terminal import show
+from agent.workspace import Workspace, find_workspace
+from evaluator import Candidate, InputError, Op, glance, read_candidate
+
+
+def promoted_ops(workspace: Workspace, names: list[str] | None) -> list[Op]:
+    return [workspace.op(name) for name in names or workspace.op_names() if names or workspace.kernels(name).is_dir()]
+
+
+def given_rivals(ops: list[Op], against: list[str]) -> dict[str, dict[str, Candidate]]:
+    rivals: dict[str, dict[str, Candidate]] = {op.name: {} for op in ops}
+    for text in against:
+        op, _, rest = text.partition("=")
+        path = Path(rest if op in rivals else text)
+        op = op if op in rivals else ops[0].name if len(ops) == 1 else path.stem
+        if op not in rivals:
+            raise InputError(f"which op is {text} a rival for? Give --op, or write --against OP={text}")
+        rivals[op][path.name if path.name not in rivals[op] else text] = read_candidate(path)
+    return rivals
+
+
+def bench(
+    op: SomeOps = None,
+    against: Annotated[
+        list[str] | None, typer.Option(help="One more rival: PATH, or OP=PATH; may be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time the promoted kernels beside PyTorch, torch.compile and other rivals."""
+    from agent.bench import bench
+
+    workspace = find_workspace()
+    ops = promoted_ops(workspace, op)
+    if missing := [each.name for each in ops if not workspace.kernels(each.name).is_dir()] if ops else ["OP"]:
+        raise InputError(f"nothing is promoted yet; run `agent iterate --op {missing[0]}` on a GPU")
+    rivals = given_rivals(ops, against or [])
+    with evaluator_for(workspace, "bench") as (executor, progress):
+        for each in ops:
+            progress.subject = each.name
+            result = bench(workspace, each, rivals[each.name], executor)
+            progress.show(result.model_dump_json() if as_json else views.bench_page(result) + "\n")
+
+
+def verify(
+    op: SomeOps = None,
+    restore: Annotated[
+        bool, typer.Option("--restore", help="Write kernels/ again from the history, and commit.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Judge the promoted kernels again, and look for edits. Exits 1 on a failure."""
+    from agent import upkeep
+
+    workspace = find_workspace()
+    ops = [workspace.op(name) for name in op or workspace.op_names()]
+    ops = [each for each in ops if op or upkeep.has_promotions(workspace, each)]
+    if restore:
+        for each in ops:
+            upkeep.restore(workspace, each)
+            show(f"kernels/{each.name} is as the history says.")
+        return
+    failed = False
+    with evaluator_for(workspace, "verify") as (executor, progress):
+        for each in ops:
+            progress.subject = each.name
+            for found in upkeep.verify(workspace, each, executor):
+                failed |= found.failed
+                text = f"{found.status:<10} {found.op} {found.subject}" + f": {found.reason}" * bool(found.reason)
+                progress.show(
+                    json.dumps(dataclasses.asdict(found)) if as_json else text, None if as_json else found.status
+                )
+    raise typer.Exit(int(failed))
+
+
+def revert(
+    op: OpName,
+    reason: Annotated[str, typer.Option(help="Why; it goes into the history.")],
+    to: Annotated[
+        int | None, typer.Option(min=0, help="The win to go back to; 0 is PyTorch. Default: the one before.")
+    ] = None,
+    arch: Annotated[str | None, typer.Option(help="Such as sm_90. Default: this machine's.")] = None,
+    author: Annotated[str, typer.Option(help="Who decided it.")] = "user",
+) -> None:
+    """Restore an earlier champion, as a new iteration."""
+    from agent import upkeep
+
+    workspace = find_workspace()
+    arch = arch or glance(workspace.settings.target).arch
+    iteration = upkeep.revert(workspace, workspace.op(op), arch, to, *map(logbook.printable, (reason, author)))
+    show(logbook.summary(iteration), iteration.verdict)

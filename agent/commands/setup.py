@@ -1,0 +1,46 @@
+"""init and ops."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agent.commands.shared import AsJson
+from agent.history import History
+from agent.routes import all_routes
+from agent.terminal import show, table, tell
+from agent.workspace import find_workspace
+from evaluator import InputError
+
+
+def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")]) -> None:
+    """Make a workspace: a git repository with the stock ops."""
+    from agent.scaffold import init
+
+    package = init(folder)
+    show(f"Made a workspace in {folder}. Its kernels install as `{package}`.")
+    show(f"Next: cd {shlex.quote(str(folder))} && agent iterate --op rope")
+
+
+def ops(as_json: AsJson = False) -> None:
+    """List the ops and their champions."""
+    workspace, rows, broken = find_workspace(), [], False
+    for name in workspace.op_names():
+        try:
+            spec = workspace.op(name).spec
+            champions = {arch: list(routes.kernels) for arch, routes in all_routes(workspace, name).items()}
+        except InputError as error:
+            broken = True
+            tell(f"error: {error}")
+            continue
+        count = len(History(workspace, name).paths())
+        if as_json:
+            facts = {"args": list(spec.args), "workloads": len(spec.points), "iterations": count}
+            show(json.dumps({"op": name, "description": spec.description, **facts, "champions": champions}))
+        held = "; ".join(f"{arch}: {', '.join(names) or 'PyTorch'}" for arch, names in champions.items())
+        rows.append([f"{name}({', '.join(spec.args)})", held or "PyTorch", len(spec.points), count])
+    if not as_json:
+        show(table(["op", "champions", "workloads", "iterations"], rows, left=2))
+    raise typer.Exit(2 * broken)

@@ -1,0 +1,48 @@
+"""What several commands have in common."""
+
+import contextlib
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agent.terminal import Progress
+from agent.workspace import Workspace
+from evaluator import SOURCE_SUFFIXES, InputError, LocalExecutor, read_candidate, read_text
+
+if TYPE_CHECKING:
+    from agent.proposers.base import Proposal
+
+
+class Language(StrEnum):
+    triton = "triton"
+    cuda = "cuda"
+
+
+OpName = Annotated[str, typer.Option("--op", help="The op, as `agent ops` lists it.")]
+SomeOps = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
+Paths = Annotated[list[Path], typer.Argument(help="Source files, folders of them, or saved replies of a model.")]
+AsJson = Annotated[bool, typer.Option("--json", help="One JSON object a line.")]
+Lang = Annotated[Language | None, typer.Option("--lang", help="Keep to this language.", case_sensitive=False)]
+
+
+@contextlib.contextmanager
+def evaluator_for(workspace: Workspace, subject: str) -> Iterator[tuple[LocalExecutor, Progress]]:
+    with (
+        Progress(subject) as progress,
+        LocalExecutor(workspace.settings.target, [workspace.root], progress) as executor,
+    ):
+        yield executor, progress
+
+
+def read_proposal(path: Path, author: str) -> "Proposal":
+    from agent.proposers.base import Proposal, from_reply
+    from agent.reply import MAX_REPLY_BYTES
+
+    if not path.exists():
+        raise InputError(f"{path} does not exist; give a source file, a folder of them, or a saved reply")
+    if path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES:
+        return Proposal(author=author, candidate=read_candidate(path))
+    return from_reply(read_text(path, MAX_REPLY_BYTES, "a reply"), author)

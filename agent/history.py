@@ -1,0 +1,86 @@
+"""Reads the history of a workspace, and adds iterations to it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from agent import logbook
+from agent.record import FORMAT, Iteration
+from agent.workspace import Workspace
+from evaluator import Candidate, InputError, described, read_text
+
+MAX_RECORD_BYTES = 10**8
+
+
+def read_record(path: Path) -> Iteration:
+    text = read_text(path, MAX_RECORD_BYTES, "a record")
+    try:
+        data = json.loads(text)
+        if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+            raise InputError(f"{path} has format {data['format']}, which is newer than this Kernelyard; upgrade it")
+        return Iteration.model_validate(data)
+    except ValueError as error:
+        cause = described(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"{path} is damaged ({cause}). Records never change: get it back with `git restore`") from None
+
+
+class History:
+    def __init__(self, workspace: Workspace, op: str) -> None:
+        self.root, self.op = workspace.root, op
+        self.folder = workspace.root / "history" / op
+        self.read: dict[Path, Iteration] = {}
+
+    def paths(self) -> list[Path]:
+        numbered = (path for path in self.folder.glob("*-*.json") if path.name.partition("-")[0].isdecimal())
+        return sorted(numbered, key=lambda path: (number_of(path), path.name))
+
+    def all(self) -> list[Iteration]:
+        """Oldest first."""
+        paths = self.paths()
+        self.read |= {path: read_record(path) for path in paths if path not in self.read}
+        return [self.read[path] for path in paths]
+
+    def next_number(self) -> int:
+        return max(map(number_of, self.paths()), default=0) + 1
+
+    def get(self, number: int | None) -> Iteration:
+        """None is the latest."""
+        found = [path for path in self.paths() if number in (None, number_of(path))]
+        if not found:
+            which = "iterations" if number is None else f"iteration {number}"
+            raise InputError(f"{self.op} has no {which}; `agent log --op {self.op}` lists what there is")
+        return read_record(found[-1])
+
+    def sources(self, folder: str, entry: str, source_hash: str) -> Candidate:
+        place = self.root / "candidates" / self.op / folder
+        paths = [path for path in place.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+        files = {path.relative_to(place).as_posix(): read_text(path, MAX_RECORD_BYTES, "a source") for path in paths}
+        candidate = Candidate(files=dict(sorted(files.items())), entry=entry)
+        if candidate.hash != source_hash:
+            raise InputError(
+                f"{place} is not as it was judged. Candidates never change: get it back with `git restore`"
+            )
+        return candidate
+
+    def candidate(self, iteration: Iteration) -> Candidate | None:
+        if iteration.source_hash and iteration.entry:
+            return self.sources(iteration.folder, iteration.entry, iteration.source_hash)
+        return None
+
+    def files(self, iteration: Iteration, candidate: Candidate | None, kernels: Mapping[str, str | None]) -> dict:
+        """All that an iteration writes, in the order to write it: a record never names what is not yet there."""
+        sources = candidate.files if candidate else {}
+        log = self.folder / "LOG.md"
+        before = log.read_text(encoding="utf-8") if log.exists() else logbook.log_page(self.op, self.all())
+        return {
+            **{f"candidates/{self.op}/{iteration.folder}/{name}": text for name, text in sources.items()},
+            f"history/{self.op}/{iteration.folder}.json": iteration.model_dump_json(indent=1) + "\n",
+            f"history/{self.op}/LOG.md": before + logbook.log_entry(iteration),
+            **kernels,
+        }
+
+
+def number_of(path: Path) -> int:
+    return int(path.name.partition("-")[0])

@@ -1,0 +1,56 @@
+"""An iteration in words: its lines in LOG.md and in the terminal, and its commit message."""
+
+import re
+import textwrap
+
+from agent.record import Iteration
+
+WIDTH = 110
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from models and users must not drive a terminal."""
+    return CONTROL.sub("\ufffd", text)
+
+
+def figures(iteration: Iteration) -> str:
+    """The best baseline comes first: a gain over a weak champion alone would flatter."""
+    if not iteration.speedup:
+        return "" if iteration.status == "passed" else iteration.status
+    parts = [f"{iteration.over_baseline[1]:.2f}x {iteration.over_baseline[0]}"] if iteration.over_baseline else []
+    gain = iteration.speedup
+    parts.append(f"{gain.ratio:.2f}x over {', '.join(iteration.over)} ({gain.low:.2f}-{gain.high:.2f})")
+    return ", ".join(parts + [f"{iteration.roofline:.0%} of roofline"] * bool(iteration.roofline))
+
+
+def headline(iteration: Iteration) -> str:
+    return f"{iteration.name:<8} {iteration.verdict:<8} {figures(iteration)}".rstrip()
+
+
+def notes(iteration: Iteration) -> list[str]:
+    idea = textwrap.shorten(iteration.idea, 600, placeholder=" ...")
+    predicted = f", predicted {iteration.predicted_gain:.2f}x" if iteration.predicted_gain else ""
+    about = ", ".join(filter(None, [iteration.author, iteration.language, iteration.change])) + predicted
+    paragraphs = [f"{idea} [{about}]".strip(), *iteration.reason.splitlines(), *iteration.flags]
+    return [line for text in paragraphs for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False)]
+
+
+def summary(iteration: Iteration) -> str:
+    return "\n".join([headline(iteration), *(f"         {line}" for line in notes(iteration))])
+
+
+def log_entry(iteration: Iteration) -> str:
+    """Indented, so that Markdown shows it as it is, whatever a model wrote."""
+    return "\n" + textwrap.indent(summary(iteration), "    ") + "\n"
+
+
+def log_page(op: str, iterations: list[Iteration]) -> str:
+    return f"# {op}\n\nEvery iteration, oldest first. `agent show --op {op} N` has the rest of one.\n" + "".join(
+        map(log_entry, iterations)
+    )
+
+
+def commit_message(iteration: Iteration) -> str:
+    gain = f" {iteration.speedup.ratio:.2f}x over {', '.join(iteration.over)}" if iteration.speedup else ""
+    return f"{iteration.op} {iteration.name}: {iteration.verdict}{gain}"[:100] + f"\n{log_entry(iteration)}"

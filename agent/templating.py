@@ -1,0 +1,26 @@
+"""Jinja, strict about undefined names, for prompts and for generated files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from evaluator import InputError
+
+
+def render_template(name: str, folders: Sequence[Path] = (Path(__file__).parent / "templates",), **values: Any) -> str:
+    """The first folder that has a template supplies it."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folders, encoding="utf-8-sig"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    try:
+        return environment.get_template(name).render(values)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"{error.filename}:{error.lineno}: {error.message}. Correct the template") from None
+    except (jinja2.TemplateError, UnicodeDecodeError) as error:
+        raise InputError(f"the template {name} can't be rendered: {error}. Correct it in prompts/") from None

@@ -1,0 +1,68 @@
+"""Output: live progress in a terminal, plain lines in a pipe."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, Self
+
+from agent.logbook import printable
+
+COLOURS = {"WIN": "32", "passed": "32", "FAILED": "31", "LOST": "33", "REVERTED": "35"}
+
+
+def show(text: str, highlight: str | None = None) -> None:
+    text = printable(text)
+    if highlight in COLOURS and sys.stdout.isatty():
+        text = text.replace(highlight, f"\x1b[1;{COLOURS[highlight]}m{highlight}\x1b[0m", 1)
+    print(text, flush=True)
+
+
+def tell(text: str) -> None:
+    """For the person, not for a script that reads the output."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]], left: int = 1) -> str:
+    """The first `left` columns are text, the others figures."""
+    cells = [[str(cell) for cell in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if at < left else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+
+
+class Progress:
+    def __init__(self, subject: str) -> None:
+        self.subject, self.last = subject, ""
+        self.live: Any = None
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty() and sys.stdout.isatty():
+            from rich.console import Console  # slow to import, and of no use in a pipe
+
+            self.live = Console(stderr=True).status("")
+            self.live.start()
+        self("starting the evaluator")
+        return self
+
+    def __call__(self, text: str) -> None:
+        line = printable(f"{self.subject}: {text}")
+        if self.live:
+            self.live.update(line.replace("[", r"\["))
+        elif line != self.last:
+            tell(f"  {line}")
+        self.last = line
+
+    def show(self, text: str, highlight: str | None = None) -> None:
+        if self.live:
+            self.live.stop()
+        show(text, highlight)
+        if self.live:
+            self.live.start()
+
+    def __exit__(self, *_: object) -> None:
+        if self.live:
+            self.live.stop()

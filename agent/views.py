@@ -1,0 +1,101 @@
+"""Evaluations, iterations and benchmarks as text."""
+
+from agent import logbook
+from agent.bench import OURS, Bench
+from agent.knobs import spelled
+from agent.record import Iteration
+from agent.terminal import table
+from evaluator import BASELINE, Evaluation, Machine, Times, geometric_mean
+
+
+def machine_line(machine: Machine) -> str:
+    card = (
+        f"{machine.gpu} ({machine.arch}), driver {machine.driver}" if machine.gpu else f"no GPU, target {machine.arch}"
+    )
+    return ", ".join([card, *(f"{name} {version}" for name, version in machine.versions.items())])
+
+
+def timings_table(evaluation: Evaluation, baselines: dict[str, dict[str, Times]]) -> str:
+    names = list(next(iter(baselines.values()), {}))
+    rows = [
+        [
+            timing.workload,
+            timing.champion,
+            f"{timing.candidate_times.median:.2f}",
+            f"{timing.candidate_times.p90:.2f}",
+            f"{timing.champion_times.median:.2f}",
+            timing.speedup,
+            f"{timing.roofline:.0%}",
+            f"{timing.candidate_times.host:.0f}",
+            *(
+                f"{baselines[timing.workload][name].median:.2f}" if timing.workload in baselines else ""
+                for name in names
+            ),
+        ]
+        for timing in evaluation.timings
+    ]
+    return table(
+        ["workload", "champion", "us", "p90", "its us", "speed-up", "roofline", "host us", *names], rows, left=2
+    )
+
+
+def evaluation_lines(evaluation: Evaluation, baselines: dict[str, dict[str, Times]]) -> list[str]:
+    errors = evaluation.errors
+    lines = [each.usage for each in evaluation.compiled]
+    if errors.cases and evaluation.status == "passed":
+        lines.append(
+            f"{errors.cases} cases against the {errors.against} reference; worst error {errors.element:.2f} "
+            f"of the allowance, RMS {errors.rms:.2f}"
+        )
+    lines += [f"limits: {', '.join(evaluation.limits)}"] * bool(evaluation.limits)
+    lines += [f"not probed here: {', '.join(evaluation.unprobed)}"] * bool(evaluation.unprobed)
+    lines += [f"{tool}: {result}" for tool, result in evaluation.sanitizers.items()]
+    lines += [f"The spec is too weak: {evaluation.weak_spec}."] * bool(evaluation.weak_spec)
+    return lines + evaluation.notes + (timings_table(evaluation, baselines).splitlines() if evaluation.timed else [])
+
+
+def iteration_page(iteration: Iteration) -> str:
+    parts = [logbook.summary(iteration)]
+    if iteration.evaluation:
+        parts.append(f"{iteration.time}, {machine_line(iteration.evaluation.machine)}")
+        parts[-1] += f"\nsources: candidates/{iteration.op}/{iteration.folder}"
+    if iteration.tokens:
+        parts.append(f"tokens: {iteration.tokens.input} in, {iteration.tokens.output} out")
+    if iteration.sweep:
+        rows = [
+            [spelled(row.config), row.status, geometric_mean(list(row.speedups.values())) if row.speedups else ""]
+            for row in iteration.sweep
+        ]
+        parts.append(table(["configuration", "status", "over the champion"], rows, left=2))
+    steps = {
+        "Evaluation": iteration.evaluation,
+        "Confirmation": iteration.confirmation,
+        "Clearance": iteration.clearance,
+    }
+    for title, evaluation in steps.items():
+        if evaluation:
+            timer = f", timed by {evaluation.timer}" if evaluation.timed else ""
+            heading = f"{title}: {evaluation.status} (seed {evaluation.seed}{timer})"
+            parts.append("\n  ".join([heading, *evaluation_lines(evaluation, iteration.baselines)]))
+    return "\n\n".join(parts)
+
+
+def bench_page(bench: Bench) -> str:
+    names = list(bench.rows[0].times)
+    rows = [
+        [
+            row.workload,
+            row.route,
+            *(f"{row.times[name].mean:.2f}" for name in names),
+            f"{row.speedup:.2f}x",
+            f"{row.copy_share:.0%}",
+        ]
+        for row in bench.rows
+    ]
+    means = [f"{bench.speedups[name]:.2f}x" if name in bench.speedups else "" for name in names]
+    rows.append(["geometric mean", "", *means, f"{bench.over_best:.2f}x", ""])
+    smallest = min(bench.rows, key=lambda row: row.times[BASELINE if BASELINE in names else OURS].mean)
+    rows.append(["host us, smallest size", "", *(f"{smallest.times[name].host:.1f}" for name in names), "", ""])
+    lines = [f"{bench.op}: GPU microseconds by {bench.timer}; {machine_line(bench.machine)}"]
+    lines.append(table(["workload", "route", *names, "over best rival", "of copy's rate"], rows, left=2))
+    return "\n".join(lines + [f"{name} is left out: {why}" for name, why in bench.absent.items()])

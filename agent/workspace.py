@@ -1,0 +1,86 @@
+"""A workspace: its folders, its settings and its ops."""
+
+import difflib
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from evaluator import Candidate, InputError, Objective, Op, described, read_candidate, read_op, read_text
+
+
+class Settings(BaseModel):
+    """`[tool.agent]` in the workspace's pyproject.toml."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    package: str = Field(default="kernels", pattern=r"^[A-Za-z_]\w*$")
+    model: str | None = None
+    base_url: str | None = None
+    request: dict[str, Any] = {}
+    objective: Objective = "gpu"
+    target: str = Field(default="sm_90", pattern=r"^sm_\d{2,3}$")
+    timeout: float = Field(default=60, gt=0, allow_inf_nan=False)
+    memory_gb: float = Field(default=16, gt=0)
+
+
+def stock(folder: str) -> Path:
+    """The `ops` or `prompts` that come with the tool: inside the package in a wheel, beside it in a checkout."""
+    packaged = Path(__file__).parent / f"stock_{folder}"
+    return packaged if packaged.is_dir() else Path(__file__).parent.parent / folder
+
+
+def stock_kernels() -> Path:
+    installed = Path(__file__).parent.parent
+    return installed / ("kernelyard" if stock("ops").name == "stock_ops" else "kernels")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    settings: Settings
+
+    def op_names(self) -> list[str]:
+        return sorted(path.parent.name for path in self.root.glob("ops/*/spec.toml"))
+
+    def known(self, name: str, also: tuple[str, ...] = ()) -> str:
+        if name not in (names := [*self.op_names(), *also]):
+            close = difflib.get_close_matches(name.lower(), names, 1)
+            hint = f"Did you mean {close[0]}? " if close else ""
+            raise InputError(
+                f"there is no op {name!r} in this workspace. {hint}`agent ops` lists them; "
+                "a new one needs ops/NAME/spec.toml and reference.py"
+            )
+        return name
+
+    def op(self, name: str) -> Op:
+        return read_op(self.root / "ops" / self.known(name))
+
+    def starts(self, op: str) -> list[Candidate]:
+        """Each file or folder in ops/<op>/start/."""
+        paths = sorted(self.root.glob(f"ops/{op}/start/[!._]*"))
+        return [read_candidate(path) for path in paths if path.is_dir() or path.suffix == ".py"]
+
+    def kernels(self, op: str) -> Path:
+        return self.root / "kernels" / op
+
+
+def find_workspace(start: Path | None = None) -> Workspace:
+    start = (start or Path.cwd()).resolve()
+    for folder in [start, *start.parents]:
+        if (path := folder / "pyproject.toml").is_file():
+            try:
+                tools = tomllib.loads(read_text(path, 10**6, "a pyproject.toml")).get("tool")
+                if isinstance(tools, dict) and "agent" in tools:
+                    return Workspace(folder, Settings.model_validate(tools["agent"]))
+            except tomllib.TOMLDecodeError as error:
+                raise InputError(f"{path} is not valid TOML: {error}. Correct it") from None
+            except ValidationError as error:
+                known = ", ".join(Settings.model_fields)
+                raise InputError(f"{path}, [tool.agent]: {described(error)}. The settings are {known}") from None
+    raise InputError(
+        f"{start} is not in a workspace: no pyproject.toml here or above has [tool.agent]. "
+        "Change into one, or make one with `agent init DIR`"
+    )
