@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import triton
+from torch.overrides import TorchFunctionMode
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
@@ -36,6 +37,23 @@ class Disguised(str):
 
     type = "cuda"
     index = 0  # type: ignore[assignment]
+
+
+class OffTheGpu(TorchFunctionMode):
+    """What a launcher makes on the GPU, or moves there, goes to this device."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def moved(arg: Any) -> Any:
+            on_gpu = isinstance(arg, str | torch.device) and str(arg).startswith("cuda")
+            return self.device if on_gpu and func is not torch.device else arg
+
+        if func is torch.Tensor.cuda:
+            return args[0].to(self.device)
+        return func(*map(moved, args), **{name: moved(arg) for name, arg in (kwargs or {}).items()})
 
 
 class Builder:
@@ -78,7 +96,7 @@ class Builder:
             make(arg["shape"], dtype=getattr(torch, arg["dtype"]), device=device) if isinstance(arg, dict) else arg
             for arg in args
         ]
-        with contextlib.suppress(Rejected), blamed(self.folder):
+        with contextlib.suppress(Rejected), blamed(self.folder), OffTheGpu(device):
             run(*hollow)
             return True
         return False
@@ -100,9 +118,13 @@ class Builder:
                 self.tuning = False
             tune(tuner, *args, **meta)
 
+        def candidate_asks() -> bool:
+            """Whether the caller's caller is the candidate. PyTorch's own code needs true answers."""
+            return sys._getframe(2).f_code.co_filename.startswith(str(self.folder))
+
         def device(tensor: torch.Tensor) -> Any:
             real = torch._C.TensorBase.device.__get__(tensor)
-            return Disguised(real) if sys._getframe(1).f_code.co_filename.startswith(str(self.folder)) else real
+            return Disguised(real) if candidate_asks() else real
 
         tune = Autotuner.run
         standin.stand_in(self.machine)
@@ -110,6 +132,7 @@ class Builder:
         JITFunction._do_compile = triton_launch
         launch.Kernel.__call__ = cuda_launch  # type: ignore[method-assign, assignment]
         torch.Tensor.is_cuda = property(lambda _: True)  # type: ignore[assignment]
+        torch.cuda.is_available = lambda: candidate_asks()
         torch.Tensor.device = property(device)  # type: ignore[assignment]
         # On tensors that have no memory, a custom op would run its fake implementation, which launches nothing.
         torch.library.CustomOpDef._abstract_fn = property(lambda op: op._init_fn, lambda *_: None)  # type: ignore[assignment]

@@ -16,6 +16,7 @@ from evaluator.runtime.load import NoToolkit
 
 MAX_REASON = 2000
 WANTS_GPU = re.compile(r"cuda|nvidia|\bgpu\b|active drivers?|SimpleNamespace", re.IGNORECASE)
+MISSING_HEADER = re.compile(r"^(/\S+?):[\d:]+ fatal error: (\S+): No such file", re.MULTILINE)
 KEEPS_BINARY = re.compile(r"(=|return) *[\w.]+(\[.+\]|\.warmup|\.run)\(")  # without a GPU, a launch returns None
 
 
@@ -74,6 +75,8 @@ def rejection(error: BaseException, folder: Path, loading: bool = False) -> Reje
     said = f"{type(error).__name__}: {str(error).strip()}".split("\nCUDA kernel errors")[0].split("\nSearch for")[0]
     if isinstance(error, NoToolkit):
         return Rejected("unchecked", str(error))
+    if (lack := MISSING_HEADER.search(said)) and not lack[1].startswith(str(folder)):
+        return Rejected("unchecked", f"this machine lacks {lack[2]}, which {lack[1]} includes; install its package")
     if isinstance(error, torch.OutOfMemoryError):
         return Rejected("unchecked", f"{place(error, folder)}the GPU ran out of memory")
     if isinstance(error, InterpreterError):

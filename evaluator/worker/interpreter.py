@@ -40,6 +40,7 @@ def install(on_launch: Callable[[Any], None]) -> None:
     JITFunction.__get__ = lambda kernel, owner, _=None: kernel if owner is None else functools.partial(kernel, owner)
     # Only Triton's debug mode reads these overflow checks, and they are most of the interpreter's time.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    interpreter._get_np_dtype = by_name(interpreter._get_np_dtype)  # it builds its table anew at each operation
     mend_narrow_floats()
     mend_scalars()
     mend_syntax()
@@ -49,6 +50,11 @@ def install(on_launch: Callable[[Any], None]) -> None:
     for name, function in LIBDEVICE.items():
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, through_torch(function))
+
+
+def by_name(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    known: dict[str, Any] = {}
+    return lambda dtype: known[dtype.name] if dtype.name in known else known.setdefault(dtype.name, function(dtype))
 
 
 def is_narrow(dtype: Any) -> bool:

@@ -165,6 +165,14 @@ def test_what_needs_a_gpu_is_unchecked_without_one(executor, edits):
     assert found.status == "unchecked", found.reason
 
 
+@pytest.mark.no_gpu
+def test_a_launcher_that_insists_on_a_gpu_is_compiled_all_the_same(executor):
+    insisting = "assert torch.cuda.is_available()\n    x = x.cuda().to(torch.device('cuda', 0))"
+    edits = {"x = x.contiguous()": insisting, "torch.empty_like(x)": "torch.empty(x.shape, device='cuda')"}
+    found = executor.evaluate(job(RELU, edits))
+    assert (found.status, [kernel.name for kernel in found.compiled]) == ("unchecked", ["relu"])
+
+
 def test_a_candidate_needs_a_kernel_of_its_own(executor):
     found = executor.evaluate(relu_job("import torch\n\ndef run(x):\n    return torch.relu(x)\n"))
     assert found.status == "rule_broken"
