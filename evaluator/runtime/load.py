@@ -105,7 +105,9 @@ def load_extension(folder: Path, build: Path | None, arch: int | None = None) ->
     loader = importlib.machinery.ExtensionFileLoader(name, str(build / f"{name}.so"))
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec
-    return importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)  # pybind11 3 defines the functions only now
+    return module
 
 
 def toolkit(guess: str) -> str:
