@@ -30,8 +30,9 @@ def headline(iteration: Iteration) -> str:
 
 def notes(iteration: Iteration) -> list[str]:
     idea = textwrap.shorten(iteration.idea, 600, placeholder=" ...")
+    eager = "judged in eager calls" if iteration.objective == "eager" else ""
     predicted = f", predicted {iteration.predicted_gain:.2f}x" if iteration.predicted_gain else ""
-    about = ", ".join(filter(None, [iteration.author, iteration.language, iteration.change])) + predicted
+    about = ", ".join(filter(None, [iteration.author, iteration.language, iteration.change, eager])) + predicted
     paragraphs = [f"{idea} [{about}]".strip(), *iteration.reason.splitlines(), *iteration.flags]
     return [line for text in paragraphs for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False)]
 

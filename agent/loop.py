@@ -127,7 +127,11 @@ class Campaign:
         parent = self.history.get(proposal.parent) if proposal.parent else None
         first, second, clearance, *_ = [*judged.evaluations, None, None, None]
         baselines = baseline_times(self.op, self.executor, first) if first and decision.timings else {}
-        chosen = f" The best was {spelled(tuner.best(judged.sweep).config)}." if judged.sweep else ""
+        chosen = (
+            f" The best of {len(judged.sweep)} configurations was {spelled(tuner.best(judged.sweep).config)}."
+            if judged.sweep
+            else ""
+        )
         flags = loses_in_eager(decision.timings) if decision.verdict == "WIN" else []
         if first and first.weak_spec and not decision.timings:
             flags.append(f"Nothing can be promoted under this spec: {first.weak_spec}.")

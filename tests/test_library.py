@@ -6,11 +6,12 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
-from workspaces import ROOT
 
+ROOT = Path(__file__).parent.parent
 OPS = ["rope", "rmsnorm_h128", "rmsnorm_h512", "gemm_n128_k2048", "renorm", "renorm_"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 every_op = pytest.mark.parametrize("op", OPS)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from agent import logbook
-from agent.commands.shared import Lang, OpName, Paths, evaluator_for, read_proposal
+from agent.commands.shared import Aim, Lang, OpName, Paths, evaluator_for, read_proposal, workspace_for
 from agent.history import History
 from agent.record import Iteration
 from agent.routes import current_routes
@@ -28,13 +28,14 @@ def iterate(
     model: Annotated[str | None, typer.Option(help="A model's name. Without one, the built-in tuner runs.")] = None,
     base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint.")] = None,
     lang: Lang = None,
+    objective: Aim = None,
 ) -> None:
     """Propose, judge, log and promote. Run again, it goes on from the history."""
     from agent.loop import Campaign
     from agent.proposers.base import Proposer
     from agent.proposers.tuner import Tuner
 
-    workspace = find_workspace()
+    workspace = workspace_for(objective)
     the_op, settings = workspace.op(op), workspace.settings
     model = settings.model if model is None else model
     if not model:
@@ -93,13 +94,16 @@ def submit(
     paths: Paths,
     note: Annotated[str | None, typer.Option(help="The idea behind it. A reply's own is used otherwise.")] = None,
     author: Annotated[str, typer.Option(help="Who wrote it.")] = "user",
+    sweep: Annotated[bool, typer.Option("--sweep", help="Try its knobs, and judge the best configuration.")] = False,
+    objective: Aim = None,
 ) -> None:
     """Make an iteration of each path: judged, logged and promoted like any other."""
     from agent.context import gather
     from agent.loop import Campaign
     from agent.prompt import starting_point
+    from agent.proposers.tuner import grid
 
-    workspace = find_workspace()
+    workspace = workspace_for(objective)
     the_op, proposals = workspace.op(op), [read_proposal(path, logbook.printable(author)) for path in paths]
     done = []
     with evaluator_for(workspace, op) as (executor, progress):
@@ -108,6 +112,7 @@ def submit(
             parent = starting_point(gather(workspace, the_op, campaign.history, executor.machine()))
             proposal.parent = parent.iter if parent else None
             proposal.idea = logbook.printable(note or proposal.idea)
+            proposal.sweep = grid(proposal.candidate) if sweep and proposal.candidate else []
             done.append(report(progress, campaign.run(proposal)))
         machine = executor.machine()
     show(closing(workspace, the_op, machine, done))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agent.terminal import Progress
-from agent.workspace import Workspace
+from agent.workspace import Workspace, find_workspace
 from evaluator import SOURCE_SUFFIXES, InputError, LocalExecutor, read_candidate, read_text
 
 if TYPE_CHECKING:
@@ -21,11 +21,23 @@ class Language(StrEnum):
     cuda = "cuda"
 
 
+class Objective(StrEnum):
+    gpu = "gpu"
+    eager = "eager"
+
+
+Aim = Annotated[Objective | None, typer.Option("--objective", help="eager counts host time too. Default: the setting.")]
 OpName = Annotated[str, typer.Option("--op", help="The op, as `agent ops` lists it.")]
 SomeOps = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
 Paths = Annotated[list[Path], typer.Argument(help="Source files, folders of them, or saved replies of a model.")]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON object a line.")]
 Lang = Annotated[Language | None, typer.Option("--lang", help="Keep to this language.", case_sensitive=False)]
+
+
+def workspace_for(objective: Objective | None) -> Workspace:
+    workspace = find_workspace()
+    chosen = {"objective": objective.value} if objective else {}
+    return Workspace(workspace.root, workspace.settings.model_copy(update=chosen))
 
 
 @contextlib.contextmanager
@@ -38,11 +50,11 @@ def evaluator_for(workspace: Workspace, subject: str) -> Iterator[tuple[LocalExe
 
 
 def read_proposal(path: Path, author: str) -> "Proposal":
-    from agent.proposers.base import Proposal, from_reply
+    from agent.proposers.base import from_reply, from_sources
     from agent.reply import MAX_REPLY_BYTES
 
     if not path.exists():
         raise InputError(f"{path} does not exist; give a source file, a folder of them, or a saved reply")
     if path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES:
-        return Proposal(author=author, candidate=read_candidate(path))
+        return from_sources(read_candidate(path), author)
     return from_reply(read_text(path, MAX_REPLY_BYTES, "a reply"), author)

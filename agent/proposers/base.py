@@ -56,3 +56,10 @@ def from_reply(text: str, author: str) -> Proposal:
     return Proposal(
         author=author, candidate=candidate, idea=reply.idea, predicted_gain=reply.predicted_gain, reply=text
     )
+
+
+def from_sources(candidate: Candidate, author: str) -> Proposal:
+    """The main file's docstring serves as the idea."""
+    text = candidate.files[candidate.main]
+    idea = text.split('"""')[1] if text.startswith('"""') else ""
+    return Proposal(author=author, candidate=candidate, idea=" ".join(idea.split()))

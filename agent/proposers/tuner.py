@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 
 from agent.knobs import Config, config_of, family, frozen, knobs, spelled
-from agent.proposers.base import Context, Proposal
+from agent.proposers.base import Context, Proposal, from_sources
 from agent.record import Iteration, Swept
 from evaluator import Candidate, geometric_mean, won
 
@@ -37,9 +37,8 @@ def best(rows: list[Swept]) -> Swept:
 
 
 def starting(candidate: Candidate) -> Proposal:
-    text = candidate.files[candidate.main]
-    said = text.split('"""')[1] if text.startswith('"""') else ""
-    return Proposal(author="start", candidate=candidate, idea=f"The op's starting candidate. {said}".strip())
+    proposal = from_sources(candidate, "start")
+    return proposal.model_copy(update={"idea": f"The op's starting candidate. {proposal.idea}".strip()})
 
 
 class Tuner:
@@ -64,8 +63,7 @@ class Tuner:
         for iteration, source in self.bases(context):
             last = done.get(iteration.family)
             if configs := grid(source) if last is None else runners_up(last):
-                count = f"{len(configs)} configuration{'s' * (len(configs) > 1)}"
-                idea = f"Swept {', '.join(knobs(source))} of {iteration.name}, {count}."
+                idea = f"Swept {', '.join(knobs(source))} of {iteration.name}."
                 yield Proposal(author=AUTHOR, candidate=source, sweep=configs, idea=idea, parent=iteration.iter)
 
     def untried(self, context: Context) -> Iterator[Proposal]:
