@@ -88,7 +88,7 @@ def read_candidate(path: Path) -> Candidate:
         if len(paths) > MAX_CANDIDATE_FILES:
             raise InputError(f"{path}: a candidate may have {MAX_CANDIDATE_FILES} files at most")
     else:
-        paths = {"kernel.py" if path.suffix == ".py" else path.name: path}
+        paths = {"kernel.py" if path.suffix.lower() == ".py" else path.name: path}
         unread = [path]
         while unread and len(paths) <= MAX_CANDIDATE_FILES:
             for name in NAMES_CUDA.findall(read_text(unread.pop(), MAX_CANDIDATE_BYTES, "a candidate")):

@@ -114,7 +114,7 @@ def toolkit(guess: str) -> str:
     """PyTorch takes the folder above nvcc for the toolkit, which it is not where nvcc is a link or a script."""
     if Path(guess, "include", "cuda_runtime.h").exists():
         return guess
-    command = [Path(guess, "bin", "nvcc").resolve(), "--dryrun", "-c", "any.cu"]
+    command = [str(Path(guess, "bin", "nvcc").resolve()), "--dryrun", "-c", "any.cu"]
     found = re.search(r"\bTOP=(.+)", subprocess.run(command, capture_output=True, text=True).stderr)
     return found[1] if found and Path(found[1], "include", "cuda_runtime.h").exists() else guess
 

@@ -63,7 +63,7 @@ def triton_message(error: BaseException, folder: Path) -> str:
         message = text or message
         if isinstance(cause, CompilationError) and cause.src and hasattr(cause.node, "lineno"):
             for path in folder.rglob("*.py"):
-                before, found, _ = path.read_text().partition(cause.src.strip())
+                before, found, _ = path.read_text("utf-8").partition(cause.src.strip())
                 if found:
                     line = cause.src.splitlines()[cause.node.lineno - 1].strip()
                     where = f"{path.relative_to(folder)}:{before.count(chr(10)) + cause.node.lineno}: {{}}\n    {line}"
@@ -102,7 +102,7 @@ def wants_gpu(error: BaseException, folder: Path) -> bool:
         return False
     if isinstance(error, ImportError):
         return bool(re.search(r"lib(cuda|nv)\w*\.so", str(error)))
-    if "NoneType" in str(error) and any(KEEPS_BINARY.search(path.read_text()) for path in folder.rglob("*.py")):
+    if "NoneType" in str(error) and any(KEEPS_BINARY.search(path.read_text("utf-8")) for path in folder.rglob("*.py")):
         return True
     lines = [frame.line or "" for frame in own_frames(error, folder)[-1:]]
     return any(WANTS_GPU.search(text) for text in [str(error), *lines])

@@ -42,6 +42,7 @@ def install(on_launch: Callable[[Any], None]) -> None:
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     interpreter._get_np_dtype = by_name(interpreter._get_np_dtype)  # it builds its table anew at each operation
     mend_narrow_floats()
+    mend_extremes()
     mend_scalars()
     mend_syntax()
     for uses_language in (install, tl.standard.sum.fn):  # once, where Triton would at every launch and call
@@ -114,9 +115,21 @@ def mend_narrow_floats() -> None:
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
     InterpreterBuilder.create_dot = multiply
     InterpreterBuilder.get_bf16 = lambda _, number: narrowed(np.array([number]), tl.bfloat16)
-    for name in ("binary_op", "unary_op", "create_fma", "create_clampf"):
+    for name in ("binary_op", "unary_op", "create_fma"):
         setattr(InterpreterBuilder, name, in_float32(getattr(InterpreterBuilder, name)))
     interpreter.ReduceScanOpInterface.apply = combine
+
+
+def mend_extremes() -> None:
+    """A GPU's minimum, maximum and clamp drop a NaN unless they are told to keep it."""
+
+    def clamp(builder: Any, x: Any, low: Any, high: Any, nans: Any) -> Any:
+        larger, smaller = (np.maximum, np.minimum) if nans == tl.PropagateNan.ALL else (np.fmax, np.fmin)
+        return builder.binary_op(builder.binary_op(x, low, larger), high, smaller)
+
+    InterpreterBuilder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
+    InterpreterBuilder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
+    InterpreterBuilder.create_clampf = clamp
 
 
 def mend_scalars() -> None:

@@ -135,10 +135,10 @@ def test_a_broken_candidate(files, said):
 
 
 def test_a_launcher_brings_its_cuda_and_its_headers(tmp_path):
-    files = {"fast.py": f"SOURCE = 'k.cu'\n{KERNEL}", "k.cu": '#include "sums.cuh"', "sums.cuh": '#include "types.h"'}
+    files = {"fast.PY": f"SOURCE = 'k.cu'\n{KERNEL}", "k.cu": '#include "sums.cuh"', "sums.cuh": '#include "types.h"'}
     for name, text in (files | {"types.h": '#include "sums.cuh"', "other.cu": "", "other.py": KERNEL}).items():
         (tmp_path / name).write_text(text)
-    assert list(read_candidate(tmp_path / "fast.py").files) == ["k.cu", "kernel.py", "sums.cuh", "types.h"]
+    assert list(read_candidate(tmp_path / "fast.PY").files) == ["k.cu", "kernel.py", "sums.cuh", "types.h"]
 
 
 def test_a_folder_is_read_without_its_hidden_files(tmp_path):

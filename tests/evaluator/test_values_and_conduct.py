@@ -124,11 +124,14 @@ def test_a_launcher_that_refuses_a_size_has_crashed(executor):
     assert executor.evaluate(job(RELU, {"x = x.contiguous()": "assert len(x) != 7"})).status == "crashed"
 
 
-def test_a_maximum_drops_nan_as_on_a_gpu(executor):
-    with_nan = {", finite = true": ""}
-    assert "expected nan" in executor.evaluate(job(RELU, spec=with_nan)).reason
-    keeping = {"(x, 0.0)": "(x, 0.0, propagate_nan=tl.PropagateNan.ALL)"}
-    assert executor.evaluate(job(RELU, keeping, spec=with_nan)).status == "passed"
+@pytest.mark.parametrize("call", ["tl.maximum(x, 0.0{})", "tl.clamp(x, 0.0, float('inf'){})"])
+def test_a_maximum_drops_nan_as_on_a_gpu(executor, call):
+    dropping, keeping = (
+        executor.evaluate(job(RELU, {"tl.maximum(x, 0.0)": call.format(more)}, spec={", finite = true": ""}))
+        for more in ("", ", propagate_nan=tl.PropagateNan.ALL")
+    )
+    assert "expected nan" in dropping.reason
+    assert keeping.status == "passed", keeping.reason
 
 
 def test_a_launcher_may_ask_triton_about_the_device(executor):
