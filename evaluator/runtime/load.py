@@ -20,12 +20,9 @@ from filelock import FileLock
 
 from . import launch
 from .cache import cache_folder
+from .launch import NoToolkit
 
 COUNTER = itertools.count()
-
-
-class NoToolkit(Exception):
-    """A PyTorch extension can't be built on this machine."""
 
 
 def load(folder: Path, entry: str, build: Path | None = None) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import triton
-from triton.backends.nvidia.compiler import CUDABackend
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.backends.nvidia.driver import CudaUtils
 from triton.runtime import cache
 

@@ -151,7 +151,8 @@ class Builder:
             with blamed(self.folder, loading=True):
                 result["compiled"] = [usage.model_dump() for usage in compile_()]
         except Rejected as failed:
-            result |= {"error": failed.reason, "optional": self.tuning and isinstance(failed.__cause__, PASSED_OVER)}
+            passed_over = self.tuning and isinstance(failed.__cause__, PASSED_OVER)
+            result |= {} if failed.status == "unchecked" else {"error": failed.reason, "optional": passed_over}
         finally:
             with contextlib.suppress(OSError):
                 Path(f"{len(self.seen):05}.result").write_text(json.dumps(result))

@@ -15,6 +15,7 @@ from evaluator.worker.oracle import Expected, Oracle
 from evaluator.worker.session import Outcome, Session
 
 COARSE = 16  # for inputs too large for float64, where the question is whether the right elements were read
+EXCUSABLE = 0.002  # of the card's memory: if a smaller case does not fit, something else is using the card
 MOST_RETRIES = 6
 
 
@@ -36,6 +37,8 @@ class Checks:
             try:
                 self.case(case)
             except (TooLarge, torch.OutOfMemoryError):
+                if self.spec.input_bytes(case.point) < self.session.station.machine.memory_bytes * EXCUSABLE:
+                    raise
                 self.too_large.append(case)
                 self.session.release_memory()
             except Rejected as failed:

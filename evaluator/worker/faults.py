@@ -11,8 +11,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from evaluator.records import Status
-from evaluator.runtime.launch import CompileError
-from evaluator.runtime.load import NoToolkit
+from evaluator.runtime.launch import CompileError, NoToolkit
 
 MAX_REASON = 2000
 WANTS_GPU = re.compile(r"cuda|nvidia|\bgpu\b|active drivers?|SimpleNamespace", re.IGNORECASE)

@@ -15,10 +15,10 @@ from evaluator.channel import Channel
 from evaluator.errors import InputError, MachineError
 from evaluator.records import Job, Race, Setup
 from evaluator.worker import sanitizer
-from evaluator.worker.session import Session
 from evaluator.worker.evaluation import Evaluating, start_builds
 from evaluator.worker.faults import TooLarge
 from evaluator.worker.race import run_race
+from evaluator.worker.session import Session
 from evaluator.worker.station import Station
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.profiler import profile
 
+from evaluator.runtime.launch import driver
+
 MARKER = "spin_kernel"  # what torch.cuda._sleep launches
 CYCLES_A_MICROSECOND = 2000
 
@@ -57,10 +59,16 @@ class Timer:
             seen = []
         self.name = "cupti" if any(MARKER in activity.name for activity in seen) else "events"
 
+    def chill(self) -> None:
+        """Lines that a kernel touched with `evict_last` outlive any flush, and would be warm for the next call."""
+        torch._C._cuda_synchronize()
+        driver().cuCtxResetPersistingL2Cache()  # cards before Ampere refuse, and have no such lines
+        self.flush.zero_()
+
     def queue(self, call: Call, before: Callable[[], None], after: Callable[[], None]) -> None:
         """The GPU spins while the host queues the call, so that the span shows none of the host's gaps."""
         args = call.prepare()
-        self.flush.zero_()
+        self.chill()
         torch.cuda._sleep(int(min(30 + 1.5 * call.host, 5000) * CYCLES_A_MICROSECOND))
         before()
         result = call.run(*args)
