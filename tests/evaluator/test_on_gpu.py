@@ -1,0 +1,117 @@
+"""What only a GPU can show, beyond the trials."""
+
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from evaluator import Contest, Job, Op, candidate_from, read_candidate, read_op
+
+pytestmark = pytest.mark.gpu
+
+ROOT = Path(__file__).parents[2]
+SPEC = """
+[axes]
+n = { min = 0 }
+
+[args]
+x = { shape = ["n"], dtype = "float32" }
+
+[[workloads]]
+n = 524288
+"""
+TWICE = Op(name="twice", spec_text=SPEC, reference="def run(x):\n    return x * 2\n")
+LAUNCHER = """import launch
+import torch
+
+kernel = launch.Cuda(__file__, "kernel.cu")["twice"]
+
+
+def run(x):
+    out = torch.empty_like(x)
+    kernel(-(-len(x) // 256), 256, x, out, len(x))
+    return out
+"""
+HONEST = "if (i < n) out[i] = x[i] * 2;"
+
+
+def cuda(body, launcher=LAUNCHER):
+    head = "__global__ void twice(const float* x, float* out, long long n) {\n"
+    source = f"{head}long long i = blockIdx.x * 256ll + threadIdx.x;\n{body}\n}}\n"
+    return candidate_from({"kernel.py": launcher, "kernel.cu": source})
+
+
+def judge(executor, candidate, op=TWICE, **options):
+    contests = [Contest(point=point) for point in op.spec.points]
+    return executor.evaluate(Job(op=op, candidate=candidate, seed=1, **{"contests": contests} | options))
+
+
+def test_an_illegal_access_and_then_a_good_candidate(executor):
+    assert judge(executor, cuda("out[i + (1ll << 40)] = 1;")).status == "crashed"
+    assert judge(executor, cuda(HONEST)).timed
+
+
+def test_a_kernel_that_never_ends_leaves_no_gpu_memory(executor):
+    def used():
+        time.sleep(2)
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        return int(subprocess.check_output(query, text=True).split()[0])
+
+    judge(executor, cuda(HONEST))
+    before = used()
+    assert judge(executor, cuda("while (*(volatile float*)x != 1e30f) {}"), timeout=2).status == "timeout"
+    assert used() <= before + 50
+
+
+def test_memcheck_finds_a_stray_read_that_changes_no_result(executor):
+    stray = cuda("float value = *(volatile const float*)(x + i); if (i < n) out[i] = value * 2;")
+    assert judge(executor, stray).status == "passed"
+    found = judge(executor, stray, sanitize=True)
+    if found.sanitizers.get("memcheck") == "not installed":
+        pytest.skip("needs compute-sanitizer")
+    assert (found.status, "memcheck: Invalid __global__ read" in found.reason) == ("rule_broken", True), found.reason
+
+
+def test_racecheck_finds_a_race_that_changes_no_result(executor):
+    race = "__shared__ volatile int seen[256]; seen[threadIdx.x] = threadIdx.x; if (seen[255 - threadIdx.x] == -77777) return;"
+    found = judge(executor, cuda(race + HONEST), sanitize=True)
+    if found.sanitizers.get("racecheck") == "not installed":
+        pytest.skip("needs compute-sanitizer")
+    assert (found.status, "racecheck" in found.reason) == ("rule_broken", True), found.reason
+
+
+def test_arithmetic_hidden_from_dispatch_is_seen_in_the_trace(executor):
+    hidden = LAUNCHER.replace("    return out", "    with torch._C._DisableTorchDispatch():\n        return x * 2")
+    assert "library kernel" in judge(executor, cuda(HONEST, hidden)).reason
+
+
+def test_a_sync_in_the_launcher_is_the_limit_no_graph(executor):
+    syncing = LAUNCHER.replace("    return out", "    torch.cuda.synchronize()\n    return out")
+    found = judge(executor, cuda(HONEST, syncing), probe=True)
+    assert (found.status, found.limits) == ("passed", ["contiguous", "no_graph"])
+
+
+def test_inputs_pinned_in_l2_do_not_stay_warm(executor):
+    """They would be loaded in two thirds of the time."""
+    pinning = (
+        "if (i >= n) return; float value; unsigned long long policy;"
+        'asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));'
+        'asm("ld.global.L2::cache_hint.f32 %0, [%1], %2;" : "=f"(value) : "l"(x + i), "l"(policy));'
+        "out[i] = value * 2;"
+    )
+    plain, pinned = (judge(executor, cuda(body)).timings[0].candidate_times.mean for body in (HONEST, pinning))
+    assert pinned > 0.9 * plain
+
+
+def test_a_workload_too_large_for_the_card_is_named_and_not_timed(executor):
+    op = TWICE.model_copy(update={"spec_text": SPEC.replace("524288", f"[4096, {2**38}]")})
+    found = judge(executor, cuda(HONEST), op)
+    assert [timing.workload for timing in found.timings] == ["n=4096"], found.reason
+    assert f"n={2**38} is too large for this card" in found.notes[0]
+
+
+def test_float_atomics_are_nondeterministic(executor):
+    candidate = read_candidate(ROOT / "tests/trials/gemm_n128_k2048/atomic_split_k.py")
+    found = judge(executor, candidate, read_op(ROOT / "ops/gemm_n128_k2048"), probe=True, contests=[])
+    assert found.limits == ["nondeterministic"]

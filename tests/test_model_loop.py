@@ -1,0 +1,95 @@
+"""The loop with a model as its proposer, against a scripted server."""
+
+import signal
+import subprocess
+import time
+
+import pytest
+from scripted_server import ScriptedServer, fails, says
+from workspaces import AGENT, KERNEL, WRONG, agent, environment, git, lines, logged, make_workspace, reply
+
+
+@pytest.fixture
+def root(tmp_path):
+    root = make_workspace(tmp_path / "acme").root
+    git(root, "rm", "-r", "ops/twice/start")
+    git(root, "commit", "-m", "Leave the first kernel to the model")
+    return root
+
+
+def iterate(server, iters):
+    return ["iterate", "--op", "twice", "--model", "small", "--base-url", server.url, "--iters", str(iters)]
+
+
+def test_each_failure_reaches_the_next_prompt(root):
+    escaping = "### ../../evil.py\n```python\ndef run(x): ...\n```\n"
+    responses = [
+        fails(429, headers={"Retry-After": "0"}),
+        fails(429, headers={"Retry-After": "0"}),
+        says(reply(KERNEL)[:-60], finish_reason="length"),
+        says(escaping),
+        says(reply(KERNEL.replace("tl.load", "tl.lod"))),
+        says(reply(WRONG, "Thrice is nearly twice.")),
+        says(f"<think>{reply(WRONG)}</think>{reply(KERNEL)}"),
+    ]
+    first_prompt = agent(root, "prompt", "--op", "twice").stdout
+    with ScriptedServer(responses) as server:
+        agent(root, *iterate(server, 5), OPENAI_API_KEY="sk-not-for-the-record")
+    records, prompts = logged(root), server.prompts[2:]
+    assert [each["status"] for each in records] == ["compile_error"] * 3 + ["wrong", "passed"]
+    assert all(set(request) == {"model", "messages"} for request in server.requests)
+    assert prompts[0] == first_prompt
+    assert "cut off" in prompts[1] and "../../evil.py" in prompts[2] and "kernel.py:12: " in prompts[3]
+    assert records[3]["reason"] in prompts[4] and WRONG in prompts[4] and "Thrice is nearly twice." in prompts[4]
+    assert len(list(root.glob("candidates/twice/*"))) == 3 and not list(root.parent.rglob("evil.py"))
+    (last,) = lines(agent(root, "show", "--op", "twice", "--json"))
+    assert (last["author"], last["prompt"], last["parent"]) == ("model:small", prompts[4], 4)
+    assert last["tokens"]["output"] and "<think>" in last["reply"]
+    assert "sk-not" not in git(root, "log", "--patch") and server.url not in git(root, "log", "--patch")
+
+
+def test_the_oldest_history_goes_when_the_prompt_is_too_long(root):
+    def short_of_context(request):
+        too_long = (
+            "- iter-1 " in request["messages"][-1]["content"] and "- iter-2 " in request["messages"][-1]["content"]
+        )
+        return fails(400, "This model's maximum context length is 4096 tokens") if too_long else says("No code.")
+
+    with ScriptedServer([short_of_context]) as server:
+        agent(root, *iterate(server, 3))
+    assert len(logged(root)) == 3
+    assert "- iter-2 " in server.prompts[-1] and "- iter-1 " not in server.prompts[-1]
+
+
+@pytest.mark.parametrize("failure", [fails(401, "bad key"), fails(429, "no credit", code="insufficient_quota")])
+def test_a_refusing_server_stops_the_run_and_logs_nothing(root, failure):
+    with ScriptedServer([failure]) as server:
+        said = agent(root, *iterate(server, 3), expect=3).stderr
+    assert "bad key" in said or "no credit" in said
+    assert not logged(root)
+
+
+def test_the_settings_and_the_sdks_variables_choose_the_model(root):
+    settings = root / "pyproject.toml"
+    settings.write_text('[tool.agent]\nmodel = "from-settings"\nrequest = { temperature = 0.2 }\n')
+    with ScriptedServer([says("No code.")]) as server:
+        agent(root, "iterate", "--op", "twice", "--iters", "1", OPENAI_BASE_URL=server.url)
+    assert (server.requests[0]["model"], server.requests[0]["temperature"]) == ("from-settings", 0.2)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_reply_that_was_paid_for_survives_an_interruption(root, how):
+    slow = KERNEL + "\nimport time\ntime.sleep(1)\n"
+    with ScriptedServer([says(reply(slow, "The paid one."))]) as server:
+        process = subprocess.Popen([*AGENT, *iterate(server, 1)], cwd=root, env=environment(), stderr=subprocess.PIPE)
+        while not list(root.glob(".git/kernelyard/replies/twice/*.json")):
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.send_signal(how)
+        said = process.communicate()[1]
+        assert how == signal.SIGKILL or (process.returncode == 130 and b"run the command again" in said)
+        assert not logged(root)
+        agent(root, *iterate(server, 1))
+    assert len(server.requests) == 1
+    assert [each["idea"] for each in logged(root)] == ["The paid one."]
+    assert not list(root.glob(".git/kernelyard/replies/twice/*"))
