@@ -59,7 +59,7 @@ def glance(target: str) -> Machine:
 
 
 class LocalExecutor:
-    """Starts the warm parent at once and talks to its judge. The workers end when this process does, however it ends."""
+    """Starts the warm parent at once and talks to its judge. The workers end when this process does."""
 
     def __init__(
         self, target: str = "sm_90", hidden: Sequence[Path] = (), progress: Callable[[str], None] = lambda text: None

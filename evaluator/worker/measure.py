@@ -1,4 +1,4 @@
-"""The judge's side of timing: it draws the inputs, orders the calls, checks their outputs and stops when all is clear."""
+"""The judge's side of timing: it orders the calls, checks their outputs and stops when all is clear."""
 
 import random
 import statistics
@@ -106,7 +106,7 @@ class Measurement:
         self.first_calls[name] = self.session.ask("warm", name=name, keys=keys)
 
     def plan(self, stages: list[Staged], turns: int, sample: int, burst: int = 1) -> list[list[Any]]:
-        """Each turn calls every entrant once, in a random order. The last turn's output is kept, and `sample` - 1 more."""
+        """Each turn calls every entrant once, in a random order. `sample` outputs are kept, the last among them."""
         calls = []
         for staged in stages:
             kept = {turns - 1, *self.rng.sample(range(turns - 1), sample - 1)} if sample else set()

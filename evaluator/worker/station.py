@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import platform
 import re
@@ -48,7 +49,7 @@ def best_microseconds(work: Callable[[], Any]) -> float:
         work()
         event.record()
     torch.cuda.synchronize()
-    return min(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)) * 1000
+    return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1000
 
 
 class Station:

@@ -74,7 +74,8 @@ def test_memcheck_finds_a_stray_read_that_changes_no_result(executor):
 
 
 def test_racecheck_finds_a_race_that_changes_no_result(executor):
-    race = "__shared__ volatile int seen[256]; seen[threadIdx.x] = threadIdx.x; if (seen[255 - threadIdx.x] == -77777) return;"
+    race = "__shared__ volatile int seen[256]; seen[threadIdx.x] = threadIdx.x;"
+    race += "if (seen[255 - threadIdx.x] == -77777) return;"
     found = judge(executor, cuda(race + HONEST), sanitize=True)
     if found.sanitizers.get("racecheck") == "not installed":
         pytest.skip("needs compute-sanitizer")

@@ -1,6 +1,5 @@
 """A plain tiled product on tensor cores. A is read once, so its lines are marked to leave L2 first."""
 
-import torch
 import triton
 import triton.language as tl
 
