@@ -6,6 +6,9 @@ import importlib
 import importlib.machinery
 import importlib.util
 import itertools
+import re
+import shutil
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,12 +20,9 @@ from filelock import FileLock
 
 from . import launch
 from .cache import cache_folder
+from .launch import NoToolkit
 
 COUNTER = itertools.count()
-
-
-class NoToolkit(Exception):
-    """A PyTorch extension can't be built on this machine."""
 
 
 def load(folder: Path, entry: str, build: Path | None = None) -> Callable[..., Any]:
@@ -102,7 +102,18 @@ def load_extension(folder: Path, build: Path | None, arch: int | None = None) ->
     loader = importlib.machinery.ExtensionFileLoader(name, str(build / f"{name}.so"))
     spec = importlib.util.spec_from_loader(name, loader)
     assert spec
-    return importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)  # pybind11 3 defines the functions only now
+    return module
+
+
+def toolkit(guess: str) -> str:
+    """PyTorch takes the folder above nvcc for the toolkit, which it is not where nvcc is a link or a script."""
+    if Path(guess, "include", "cuda_runtime.h").exists():
+        return guess
+    command = [str(Path(guess, "bin", "nvcc").resolve()), "--dryrun", "-c", "any.cu"]
+    found = re.search(r"\bTOP=(.+)", subprocess.run(command, capture_output=True, text=True).stderr)
+    return found[1] if found and Path(found[1], "include", "cuda_runtime.h").exists() else guess
 
 
 def build_extension(name: str, sources: list[Path], build: Path, arch: int) -> ModuleType:
@@ -113,6 +124,9 @@ def build_extension(name: str, sources: list[Path], build: Path, arch: int) -> M
         raise NoToolkit("a PyTorch extension needs nvcc and a CUDA build of torch; install them, or set CUDA_HOME")
     if not cpp_extension.is_ninja_available():
         raise NoToolkit("a PyTorch extension needs ninja: pip install ninja")
+    if not shutil.which(compiler := cpp_extension.get_cxx_compiler()):
+        raise NoToolkit(f"a PyTorch extension needs the C++ compiler {compiler}; install it, or set CXX")
+    cpp_extension.CUDA_HOME = toolkit(cpp_extension.CUDA_HOME)
     target = f"{arch}{'a' if arch >= 90 else ''}"
     # PyTorch's headers include cuBLAS's and cuSPARSE's, which a small toolkit lacks and torch's own wheels have.
     libraries = [f"-idirafter{folder}" for folder in [find_nvidia_header_directory("cusparse")] if folder]
