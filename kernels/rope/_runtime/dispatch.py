@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from .load import NoToolkit, load
+from .launch import NoToolkit
+from .load import load
 from .results import Strides, as_list, as_result, conformed, conforming
 from .signature import Point, bind, covered, nearest
 

@@ -48,11 +48,19 @@ class CompileError(Exception):
     """The compiler's own words."""
 
 
+class NoToolkit(Exception):
+    """This machine lacks a compiler."""
+
+
 def compile_cubin(path: Path, name: str, defines: dict[str, Any], arch: int) -> tuple[bytes, str]:
     """The machine code for one kernel of a source file, and that kernel's symbol."""
-    from cuda.bindings import nvrtc  # loading NVRTC takes a while, and Triton kernels never need it
-    from cuda.pathfinder import find_nvidia_header_directory
+    try:
+        from cuda.bindings import nvrtc  # loading NVRTC takes a while, and Triton kernels never need it
+        from cuda.pathfinder import find_nvidia_header_directory
 
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):
+        raise NoToolkit("NVRTC is missing: pip install cuda-bindings 'cuda-toolkit[cudart,nvrtc]'") from None
     includes = [path.parent, *filter(None, map(find_nvidia_header_directory, ["cudart", "cccl"]))]
     options = [f"--gpu-architecture=sm_{arch}{'a' if arch >= 90 else ''}", "--std=c++17", "-lineinfo"]
     options += [f"-I{folder}" for folder in includes]

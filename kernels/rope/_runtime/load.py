@@ -20,12 +20,9 @@ from filelock import FileLock
 
 from . import launch
 from .cache import cache_folder
+from .launch import NoToolkit
 
 COUNTER = itertools.count()
-
-
-class NoToolkit(Exception):
-    """A PyTorch extension can't be built on this machine."""
 
 
 def load(folder: Path, entry: str, build: Path | None = None) -> Callable[..., Any]:
@@ -114,7 +111,7 @@ def toolkit(guess: str) -> str:
     """PyTorch takes the folder above nvcc for the toolkit, which it is not where nvcc is a link or a script."""
     if Path(guess, "include", "cuda_runtime.h").exists():
         return guess
-    command = [Path(guess, "bin", "nvcc").resolve(), "--dryrun", "-c", "any.cu"]
+    command = [str(Path(guess, "bin", "nvcc").resolve()), "--dryrun", "-c", "any.cu"]
     found = re.search(r"\bTOP=(.+)", subprocess.run(command, capture_output=True, text=True).stderr)
     return found[1] if found and Path(found[1], "include", "cuda_runtime.h").exists() else guess
 
