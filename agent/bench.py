@@ -69,7 +69,10 @@ def bench(workspace: Workspace, op: Op, against: dict[str, Candidate], executor:
     rivals = [name for name in entrants if name != OURS and name not in standings.absent]
     rows = []
     for point in op.spec.points:
-        times = standings.times[label := op.spec.label(point)]
+        if (label := op.spec.label(point)) not in standings.times:
+            standings.absent[label] = "it is too large for this card"
+            continue
+        times = standings.times[label]
         best = min(rivals, key=lambda name: times[name].mean)
         rates = standings.moved_bytes[label] / times[OURS].mean, standings.copied_bytes[label] / times[COPY].mean
         row = Row(
@@ -81,6 +84,8 @@ def bench(workspace: Workspace, op: Op, against: dict[str, Candidate], executor:
             copy_share=rates[0] / rates[1],
         )
         rows.append(row)
+    if not rows:
+        raise MachineError(f"no workload of {op.name} fits this card")
     mean = statistics.geometric_mean
     return Bench(
         op=op.name,

@@ -162,7 +162,7 @@ class Evaluation(BaseModel):
 class Standings(BaseModel):
     machine: Machine
     timer: Literal["cupti", "events"]
-    times: dict[str, dict[str, Times]]  # by workload, then by entrant
+    times: dict[str, dict[str, Times]]  # by workload, then by entrant; one too large for the card is missing
     moved_bytes: dict[str, int]  # by workload: the inputs and the results, once each
     copied_bytes: dict[str, int]  # by workload: what a copy of the main input moves
     absent: dict[str, str] = {}  # entrants that could not run, and why

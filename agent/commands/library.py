@@ -55,7 +55,7 @@ def bench(
 def verify(
     op: SomeOps = None,
     restore: Annotated[
-        bool, typer.Option("--restore", help="Write kernels/ again from the history, and commit.")
+        bool, typer.Option("--restore", help="Write kernels/ again from the history, dropping any edit.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -54,11 +54,13 @@ class Tuner:
         return [(each, source) for each, source in pairs if speaks(source, context.language)]
 
     def sweeps(self, context: Context) -> Iterator[Proposal]:
-        here = (context.machine.arch, context.op.hash, context.objective)
+        """The best knobs differ between cards and between releases of Triton, so a sweep holds for one of each."""
+        here = (context.machine.gpu, context.machine.versions.get("triton"), context.op.hash, context.objective)
         done = {
             each.family: each
             for each in context.iterations
-            if each.sweep and (each.arch, each.spec_hash, each.objective) == here
+            if each.sweep and each.evaluation
+            if (each.gpu, each.evaluation.machine.versions.get("triton"), each.spec_hash, each.objective) == here
         }
         for iteration, source in self.bases(context):
             last = done.get(iteration.family)

@@ -38,6 +38,7 @@ HARMLESS = {
     *("fill_", "zero_", "copy_", "_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_dense"),
     *("is_pinned", "_pin_memory", "is_same_size", "detach_", "unsafe_split", "_record_function_enter_new"),
 }
+FAMILIES = {"matmul": ["mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "_scaled_mm"]}  # as dispatch sees it
 MOVES_ONLY = re.compile(r"^Mem(cpy|set)|FillFunctor|copy_kernel|CatArrayBatchedCopy|arange_cuda")
 LIBRARY = re.compile(r"at::native|at_cuda_detail|cublas|cudnn|nvjet|xmma|_gemm_|gemv[2x]|cutlass_\d\d_|flash_fwd|fmha_")
 ADVICE = "PyTorch may only allocate, fill, view, copy and cast; do the arithmetic in your own kernels"
@@ -48,7 +49,8 @@ class Watch(TorchDispatchMode):
 
     def __init__(self, folder: Path, allowed: list[str], device: torch.device) -> None:
         super().__init__()
-        self.folder, self.allowed, self.device = folder, allowed, device
+        self.folder, self.device = folder, device
+        self.allowed = {each for name in allowed for each in FAMILIES.get(name, [name])}
         self.arithmetic: str | None = None
         self.allocations: list[fences.Fenced] = []
 

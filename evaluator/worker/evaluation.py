@@ -83,7 +83,7 @@ class Evaluating:
         job, station = self.job, self.station
         builds = start_builds(station, job)
         sanitizing = self.start_sanitizer() if job.sanitize and station.gpu else None
-        if job.probe or job.candidate.language == "extension" or not station.gpu:
+        if slow := job.probe or job.candidate.language == "extension" or not station.gpu:
             self.await_builds(builds)  # slow builds should not hold the GPU; quick ones overlap the runner's start
         if not station.gpu and job.candidate.language != "triton":
             done = f"compiled for {station.machine.arch}" if self.report.compiled else "not compiled"
@@ -92,7 +92,8 @@ class Evaluating:
             self.cleanup.enter_context(station.locked())
             session = Session(station, job.timeout, job.memory_gb)
             self.cleanup.callback(session.end)
-        self.await_builds(builds)
+        if not slow:
+            self.await_builds(builds)
         with self.step("start", "loading"):
             self.load(session)
         checks = Checks(session, self.oracle, job.seed)

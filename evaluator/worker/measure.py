@@ -16,7 +16,7 @@ from evaluator.errors import MachineError
 from evaluator.records import Contest, Job, Times, Timing
 from evaluator.runtime.signature import Point
 from evaluator.worker.checks import Checks
-from evaluator.worker.faults import Rejected
+from evaluator.worker.faults import Rejected, TooLarge
 from evaluator.worker.inputs import arguments
 from evaluator.worker.pools import DRAWS, Pool, make_pools
 from evaluator.worker.runner import CANDIDATE
@@ -159,7 +159,7 @@ def time_contests(checks: Checks, job: Job, contests: list[Contest], notes: list
         checks.session.ask("unstage")
         try:
             stages = [measurement.stage(contests[at].point, [CANDIDATE, contests[at].champion]) for at in batch]
-        except torch.OutOfMemoryError:
+        except (TooLarge, torch.OutOfMemoryError):
             notes += [f"{checks.spec.label(contests[at].point)} is too large for this card to time" for at in batch]
             continue
         champions = list(dict.fromkeys(contests[at].champion for at in batch))

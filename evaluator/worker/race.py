@@ -2,11 +2,13 @@
 
 import math
 
+import torch
+
 from evaluator.errors import MachineError
 from evaluator.records import Race, Standings
 from evaluator.spec import ITEM_BYTES
 from evaluator.worker.checks import Checks
-from evaluator.worker.faults import Rejected
+from evaluator.worker.faults import Rejected, TooLarge
 from evaluator.worker.measure import Measurement
 from evaluator.worker.session import Session
 from evaluator.worker.station import Station
@@ -54,7 +56,10 @@ def attempt(session: Session, race: Race, absent: dict[str, str]) -> Standings:
     names, times, moved, copied = list(session.entrants), {}, {}, {}
     for batch in measurement.batches(spec.points) if names else ():
         session.ask("unstage")
-        stages = [measurement.stage(spec.points[at], names) for at in batch]
+        try:
+            stages = [measurement.stage(spec.points[at], names) for at in batch]
+        except (TooLarge, torch.OutOfMemoryError):
+            continue
         for name in names:
             session.station.say(f"preparing {name}")
             try:

@@ -1,12 +1,13 @@
 """What only a GPU can show, beyond the trials."""
 
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
-from evaluator import Contest, Job, Op, candidate_from, read_candidate, read_op
+from evaluator import Contest, Job, Op, Race, candidate_from, read_candidate, read_op
 
 pytestmark = pytest.mark.gpu
 
@@ -87,6 +88,29 @@ def test_arithmetic_hidden_from_dispatch_is_seen_in_the_trace(executor):
     assert "library kernel" in judge(executor, cuda(HONEST, hidden)).reason
 
 
+def on_stream(stream, before="pass", after="pass"):
+    launch = "kernel(-(-len(x) // 256), 256, x, out, len(x))"
+    lines = f"caller = torch.cuda.current_stream(); {before}\n    with torch.cuda.stream(other): {launch}\n    {after}"
+    return cuda(HONEST, LAUNCHER.replace(launch, lines) + f"\nother = {stream}\n")
+
+
+def test_another_stream_must_be_forked_from_the_callers_and_joined_to_it(executor):
+    assert judge(executor, on_stream("torch.cuda.default_stream()")).rejected
+    joined = on_stream("torch.cuda.Stream()", "other.wait_stream(caller)", "caller.wait_stream(other)")
+    assert judge(executor, joined).status == "passed"
+
+
+def test_events_time_a_call_where_cupti_does_not():
+    code = (
+        "import torch; from evaluator.worker.timer import Call, Timer\n"
+        "timer, x = Timer(), torch.ones(2**26, device='cuda')\n"
+        "calls = [Call(lambda: [x], torch.neg, lambda *_: None, 20)] * 9\n"
+        "for timer.name in ('cupti', 'events'): print(sorted(span.microseconds for span in timer.spans(calls))[4])"
+    )
+    cupti, events = map(float, subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split())
+    assert events == pytest.approx(cupti, rel=0.1)
+
+
 def test_a_sync_in_the_launcher_is_the_limit_no_graph(executor):
     syncing = LAUNCHER.replace("    return out", "    torch.cuda.synchronize()\n    return out")
     found = judge(executor, cuda(HONEST, syncing), probe=True)
@@ -110,6 +134,7 @@ def test_a_workload_too_large_for_the_card_is_named_and_not_timed(executor):
     found = judge(executor, cuda(HONEST), op)
     assert [timing.workload for timing in found.timings] == ["n=4096"], found.reason
     assert f"n={2**38} is too large for this card" in found.notes[0]
+    assert list(executor.race(Race(op=op, entrants={"PyTorch": op.baseline}, seed=1)).times) == ["n=4096"]
 
 
 def test_float_atomics_are_nondeterministic(executor):

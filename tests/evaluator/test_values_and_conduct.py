@@ -78,6 +78,12 @@ def test_a_spec_may_allow_tf32(executor):
     assert (found.status, found.weak_spec) == ("passed", None), found.reason
 
 
+def test_allowing_matmul_allows_what_it_dispatches_to(executor):
+    edits = {"return y": "torch.ones(2, 2, device=y.device) @ torch.ones(2, 2, device=y.device)\n    return y"}
+    assert executor.evaluate(job(RELU, edits)).status == "rule_broken"
+    assert executor.evaluate(job(RELU, edits, spec={"[axes]": 'allow = ["matmul"]\n[axes]'})).status == "passed"
+
+
 def test_a_spec_may_allow_a_library_call(executor):
     found = executor.evaluate(job(RELU, {"return y": "return y + 0"}, spec={"[axes]": 'allow = ["add"]\n[axes]'}))
     assert found.status == "passed", found.reason
