@@ -106,7 +106,7 @@ def size_cases(spec: Spec, rng: random.Random, gpu: bool) -> Iterator[Case]:
     base = smallest(spec)
     every = slots(spec, base)
     yield Case(resized(spec, base, dict.fromkeys(every, 1)))
-    sizes = [*AWKWARD, rng.randrange(34, 128), *(LONG if gpu else LONG[:1] if len(every) > 1 else ())]
+    sizes = [*AWKWARD, rng.randrange(34, 128), *(LONG if gpu else LONG[:1] if len(every) > 1 else LONG[:2])]
     sizes += [rng.randrange(258, 9000)] * gpu
     for slot in every:
         high = spec.free[slot[0]].max
