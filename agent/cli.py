@@ -32,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": library.verify,
     "revert": library.revert,
     "init": setup.init,
+    "add": setup.add,
     "ops": setup.ops,
     "doctor": judging.doctor,
 }

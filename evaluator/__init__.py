@@ -14,11 +14,15 @@ from evaluator.records import (
     PROTECTIONS,
     Contest,
     Evaluation,
+    Examples,
     Job,
     Limit,
     Machine,
     Objective,
+    Observed,
     Race,
+    Seen,
+    SpecTest,
     Standings,
     Status,
     Times,
@@ -26,7 +30,7 @@ from evaluator.records import (
 )
 from evaluator.runtime.cache import cache_folder
 from evaluator.runtime.signature import Point, distance, nearest
-from evaluator.spec import Spec
+from evaluator.spec import Spec, identifier
 from evaluator.stats import MARGIN, Speedup, geometric_mean, is_faster, won
 
 RUNTIME = Path(__file__).parent / "runtime"  # the helpers that promotion copies beside the kernels
@@ -40,6 +44,7 @@ __all__ = [
     "Candidate",
     "Contest",
     "Evaluation",
+    "Examples",
     "Executor",
     "InputError",
     "Job",
@@ -48,10 +53,13 @@ __all__ = [
     "Machine",
     "MachineError",
     "Objective",
+    "Observed",
     "Op",
     "Point",
     "Race",
+    "Seen",
     "Spec",
+    "SpecTest",
     "Speedup",
     "Standings",
     "Status",
@@ -64,6 +72,7 @@ __all__ = [
     "distance",
     "geometric_mean",
     "glance",
+    "identifier",
     "is_faster",
     "nearest",
     "read_candidate",

@@ -16,7 +16,8 @@ from pydantic import BaseModel
 
 from evaluator.channel import Channel
 from evaluator.errors import InputError, MachineError
-from evaluator.records import Evaluation, Job, Machine, Race, Setup, Standings
+from evaluator.op import Op
+from evaluator.records import Evaluation, Examples, Job, Machine, Observation, Race, Setup, SpecTest, Standings
 from evaluator.runtime.cache import cache_folder
 
 KEPT = re.compile(
@@ -103,6 +104,12 @@ class LocalExecutor:
 
     def race(self, race: Race) -> Standings:
         return Standings.model_validate(self.ask("race", race))
+
+    def observe(self, examples: Examples) -> Observation:
+        return Observation.model_validate(self.ask("observe", examples))
+
+    def test_spec(self, op: Op) -> SpecTest:
+        return SpecTest.model_validate(self.ask("test_spec", op))
 
     def ask(self, what: str, about: BaseModel | None = None) -> Any:
         try:

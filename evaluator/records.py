@@ -166,3 +166,43 @@ class Standings(BaseModel):
     moved_bytes: dict[str, int]  # by workload: the inputs and the results, once each
     copied_bytes: dict[str, int]  # by workload: what a copy of the main input moves
     absent: dict[str, str] = {}  # entrants that could not run, and why
+
+
+class Examples(BaseModel):
+    """A function to watch on example inputs: these argument lists, or else what the source's `examples()` returns."""
+
+    path: str
+    source: str
+    function: str
+    arguments: list[str]
+
+
+class Seen(BaseModel):
+    """One argument of an example: a tensor, a number, or some other constant."""
+
+    name: str
+    shape: list[int] | None = None
+    dtype: str | None = None
+    bounds: tuple[int, int] | None = None  # of integers
+    written: bool = False
+    number: bool | int | float | None = None
+    constant: str | None = None
+
+
+class Observed(BaseModel):
+    args: list[Seen]
+    by_position: int
+    returns: list[str | None]  # for each result, the argument that it is
+    random: bool
+    reads_values: bool
+
+
+class Observation(BaseModel):
+    calls: list[Observed]
+
+
+class SpecTest(BaseModel):
+    cases: int
+    in_float64: bool = False
+    weak_spec: str | None = None
+    shape_depends_on_values: bool = False

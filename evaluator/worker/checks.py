@@ -23,11 +23,29 @@ def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))
 
 
+def strike_impostors(oracle: Oracle, tensors: Tensors, expected: Expected) -> None:
+    """Strike off each impostor that this case refuses. One that no case refuses shows a spec that tests nothing."""
+
+    def passes(impostor: str, name: str, native: torch.Tensor) -> bool:
+        exact = expected.exact[name] if expected.exact else None
+        if impostor == "zeros":
+            fakes = [torch.zeros_like(native)]
+        elif impostor == "the unchanged input":
+            fakes = [tensor.to(native.dtype) for tensor in tensors.values() if tensor.shape == native.shape]
+        else:
+            fine = native.is_floating_point() and native.itemsize > 1  # in fewer bits, 1% is less than rounding
+            fakes = [native.double() * 1.01] if fine else []
+        return any(compare(fake, exact, native, oracle.widen).passed for fake in fakes)
+
+    for impostor in list(oracle.impostors):
+        if not all(passes(impostor, name, native) for name, native in expected.native.items()):
+            oracle.impostors.remove(impostor)
+
+
 class Checks:
     def __init__(self, session: Session, oracle: Oracle, seed: int) -> None:
         self.session, self.seed = session, seed
         self.oracle, self.spec = oracle, oracle.spec
-        self.widen = self.spec.tolerance.factor if self.spec.tolerance else 1
         self.errors = Errors()
         self.dense_results = True
         self.too_large: list[Case] = []
@@ -68,7 +86,7 @@ class Checks:
         tensors = self.oracle.inputs(case, self.seed + (how == "graph"))
         expected = self.oracle.expected(case, tensors, exact)
         self.dense_results &= all(tensor.is_contiguous() for tensor in expected.native.values())
-        self.weak_spec(tensors, expected)
+        strike_impostors(self.oracle, tensors, expected)
         with self.at(case):
             outcome = self.session.call(self.spec, case, tensors, expected.native, how)
             self.changed_inputs(tensors, outcome)
@@ -79,7 +97,7 @@ class Checks:
         worst = []
         for name, native in expected.native.items():
             exact = expected.exact[name] if expected.exact else None
-            worst.append(found := compare(results[name], exact, native, self.widen * (COARSE if coarse else 1)))
+            worst.append(found := compare(results[name], exact, native, self.oracle.widen * (COARSE if coarse else 1)))
             if not found.passed:
                 raise Rejected("wrong", explain(name, results[name], exact, native, found))
         self.errors.cases += 1
@@ -106,24 +124,6 @@ class Checks:
                         "rule_broken", f"a later call overwrote an earlier {name}; allocate one for each call"
                     )
             self.wrong_values(outcome.results, expected)
-
-    def weak_spec(self, tensors: Tensors, expected: Expected) -> None:
-        """Strike off each impostor that this case refuses. One that no case refuses shows a spec that tests nothing."""
-
-        def passes(impostor: str, name: str, native: torch.Tensor) -> bool:
-            exact = expected.exact[name] if expected.exact else None
-            if impostor == "zeros":
-                fakes = [torch.zeros_like(native)]
-            elif impostor == "the unchanged input":
-                fakes = [tensor.to(native.dtype) for tensor in tensors.values() if tensor.shape == native.shape]
-            else:
-                fine = native.is_floating_point() and native.itemsize > 1  # in fewer bits, 1% is less than rounding
-                fakes = [native.double() * 1.01] if fine else []
-            return any(compare(fake, exact, native, self.widen).passed for fake in fakes)
-
-        for impostor in list(self.oracle.impostors):
-            if not all(passes(impostor, name, native) for name, native in expected.native.items()):
-                self.oracle.impostors.remove(impostor)
 
     def varies(self, case: Case) -> bool:
         """Whether the bits of the results differ between calls on the same values."""

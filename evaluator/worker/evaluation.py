@@ -149,8 +149,7 @@ class Evaluating:
         self.found["notes"] += [f"{label} is too large for this card, and was not checked" for label in too_large]
         if not self.station.gpu and not checks.session.launches:
             raise Rejected("rule_broken", "the candidate launches no kernel of its own")
-        if self.oracle.impostors:
-            self.found["weak_spec"] = f"{' and '.join(sorted(self.oracle.impostors))} would pass this op's spec"
+        self.found["weak_spec"] = self.oracle.weakness
 
     def without_gpu(self, failed: Rejected, session: Session) -> Rejected:
         """A launcher that reached its kernels in the build, and not on the CPU's tensors, insists on CUDA."""

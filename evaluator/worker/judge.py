@@ -13,9 +13,11 @@ from pydantic import BaseModel
 
 from evaluator.channel import Channel
 from evaluator.errors import InputError, MachineError
-from evaluator.records import Job, Race, Setup
+from evaluator.op import Op
+from evaluator.records import Examples, Job, Race, Setup
 from evaluator.worker import sanitizer
 from evaluator.worker.evaluation import Evaluating, start_builds
+from evaluator.worker.examples import observe, test_spec
 from evaluator.worker.faults import TooLarge
 from evaluator.worker.race import run_race
 from evaluator.worker.session import Session
@@ -45,6 +47,10 @@ def serve(station: Station, what: str, about: Any) -> BaseModel | None:
         return setup(station)
     if what == "race":
         return run_race(station, Race.model_validate(about))
+    if what == "observe":
+        return observe(Examples.model_validate(about))
+    if what == "test_spec":
+        return test_spec(station, Op.model_validate(about))
     if what == "evaluate":
         return Evaluating(station, Job.model_validate(about)).run()
     start_builds(station, Job.model_validate(about))

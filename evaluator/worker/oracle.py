@@ -53,7 +53,12 @@ class Oracle:
             exec(compile(op.reference, f"ops/{op.name}/reference.py", "exec"), self.module.__dict__)
         self.maker = getattr(self.module, "inputs", None)
         self.written = [name for name, arg in self.spec.tensors.items() if arg.in_place]
+        self.widen = self.spec.tolerance.factor if self.spec.tolerance else 1
         self.impostors = {"zeros", "the unchanged input", "a result that is 1% off"}  # those not yet refused
+
+    @property
+    def weakness(self) -> str | None:
+        return f"{' and '.join(sorted(self.impostors))} would pass this op's spec" if self.impostors else None
 
     @contextlib.contextmanager
     def users_fault(self, when: str) -> Iterator[None]:
