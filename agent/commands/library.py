@@ -9,7 +9,7 @@ import typer
 
 from agent import logbook, views
 from agent.commands.shared import AsJson, OpName, SomeOps, evaluator_for
-from agent.terminal import show
+from agent.terminal import show, tell
 from agent.workspace import Workspace, find_workspace
 from evaluator import Candidate, InputError, Op, glance, read_candidate
 
@@ -65,6 +65,9 @@ def verify(
     workspace = find_workspace()
     ops = [workspace.op(name) for name in op or workspace.op_names()]
     ops = [each for each in ops if op or upkeep.has_promotions(workspace, each)]
+    if not ops:
+        tell("Nothing is promoted yet, so there is nothing to verify.")
+        return
     if restore:
         for each in ops:
             upkeep.restore(workspace, each)
