@@ -11,7 +11,7 @@ run: install
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 test-model: .venv/installed-real-model .venv/installed-dev
 	$(BIN)/pytest -m real_model

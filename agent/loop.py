@@ -79,12 +79,11 @@ class Campaign:
                 tuner.starting(each) for each in self.workspace.starts(self.op.name) if tuner.speaks(each, language)
             ]
         judged = {each.source_hash for each in here if each.spec_hash == self.op.hash}
-        by_hash = {each.candidate.hash: each for each in reversed(proposals) if each.candidate}
-        return [
-            each
-            for each in proposals
-            if each.candidate and each.candidate.hash not in judged and by_hash[each.candidate.hash] is each
-        ]
+        unjudged: dict[str, Proposal] = {}
+        for each in proposals:
+            if each.candidate and each.candidate.hash not in judged:
+                unjudged.setdefault(each.candidate.hash, each)
+        return list(unjudged.values())
 
     def run(self, proposal: Proposal, saved: Path | None = None) -> Iteration:
         while True:
