@@ -8,9 +8,8 @@ from pydantic import BaseModel
 
 from agent.baselines import COPY, baselines, copy
 from agent.jobs import fresh_seed
-from agent.promote import present
 from agent.routes import current_routes
-from agent.workspace import Workspace
+from agent.workspace import Workspace, present
 from evaluator import Candidate, Executor, InputError, Machine, MachineError, Op, Race, Times, read_text
 
 OURS = "promoted"

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 from filelock import FileLock
 
-from evaluator import InputError, MachineError
+from evaluator import InputError, MachineError, python_calling
 
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # without git, say so below and not at import
 import git
@@ -80,9 +80,7 @@ class Committer:
     def finish(self) -> None:
         if not self.journal.exists():
             return
-        home = str(Path(__file__).parent.parent)
-        code = f"import sys; sys.path.append({home!r}); from agent.commit import main; main()"
-        command = [sys.executable, "-P", "-c", code, str(self.journal)]
+        command = [*python_calling("agent.commit", "main"), str(self.journal)]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True
         )

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from agent import logbook
 from agent.record import FORMAT, Iteration
-from agent.workspace import Workspace
+from agent.workspace import Workspace, present
 from evaluator import Candidate, InputError, described, read_text
 
 MAX_RECORD_BYTES = 10**8
@@ -55,9 +55,8 @@ class History:
 
     def sources(self, folder: str, entry: str, source_hash: str) -> Candidate:
         place = self.root / "candidates" / self.op / folder
-        paths = [path for path in place.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-        files = {path.relative_to(place).as_posix(): read_text(path, MAX_RECORD_BYTES, "a source") for path in paths}
-        candidate = Candidate(files=dict(sorted(files.items())), entry=entry)
+        files = {name: read_text(place / name, MAX_RECORD_BYTES, "a source") for name in present(place)}
+        candidate = Candidate(files=files, entry=entry)
         if candidate.hash != source_hash:
             raise InputError(
                 f"{place} is not as it was judged. Candidates never change: get it back with `git restore`"

@@ -3,13 +3,12 @@
 import hashlib
 import json
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from agent.history import History
 from agent.routes import Routes, read_table
 from agent.templating import render_template
-from agent.workspace import Workspace
+from agent.workspace import Workspace, present
 from evaluator import RUNTIME, Candidate, InputError, Op
 
 
@@ -68,16 +67,11 @@ def render(workspace: Workspace, op: Op, archs: dict[str, Routes], sources: dict
     return files | {"routes.json": json.dumps(table | {"seal": seal(table)}, indent=1) + "\n", "__init__.py": entry}
 
 
-def present(folder: Path) -> list[str]:
-    paths = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
-
-
 def changes(workspace: Workspace, op: Op, files: dict[str, str], everything: bool = False) -> dict[str, str | None]:
     """Write these files and delete those that we wrote before, or with `everything` all others."""
-    old = present(workspace.kernels(op.name)) if everything else read_table(workspace, op.name).get("files", {})
-    ours = set(present(workspace.kernels(op.name)))
-    gone: dict[str, str | None] = {name: None for name in old if name in ours and name not in files}
+    there = present(workspace.kernels(op.name))
+    ours = there if everything else read_table(workspace, op.name).get("files", {})
+    gone: dict[str, str | None] = {name: None for name in there if name in ours and name not in files}
     return {f"kernels/{op.name}/{name}": text for name, text in {**files, **gone}.items()}
 
 

@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 
 from agent.commit import commit_paths, new_repo, require_git
-from agent.promote import present
 from agent.templating import render_template
-from agent.workspace import stock, stock_kernels
+from agent.workspace import present, stock, stock_kernels
 from evaluator import InputError
 
 IGNORED = "__pycache__/\n*.egg-info/\n/build/\n/dist/\n.venv/\n"

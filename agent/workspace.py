@@ -26,6 +26,11 @@ class Settings(BaseModel):
     memory_gb: float = Field(default=16, gt=0)
 
 
+def present(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
 def stock(folder: str) -> Path:
     """The `ops` or `prompts` that come with the tool: inside the package in a wheel, beside it in a checkout."""
     packaged = Path(__file__).parent / f"stock_{folder}"

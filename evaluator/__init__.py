@@ -6,7 +6,7 @@ from evaluator.candidate import SUFFIXES as SOURCE_SUFFIXES
 from evaluator.candidate import Candidate, candidate_from, read_candidate
 from evaluator.cases import between
 from evaluator.errors import InputError, MachineError
-from evaluator.executor import Executor, LocalExecutor, glance
+from evaluator.executor import Executor, LocalExecutor, glance, python_calling
 from evaluator.files import read_text
 from evaluator.op import Op, described, read_op
 from evaluator.records import (
@@ -75,6 +75,7 @@ __all__ = [
     "identifier",
     "is_faster",
     "nearest",
+    "python_calling",
     "read_candidate",
     "read_op",
     "read_text",

@@ -48,6 +48,13 @@ def environment() -> dict[str, str]:
     return kept | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
+def python_calling(module: str, function: str) -> list[str]:
+    """The command for a new Python that calls a function of ours, whatever its folder and whether we are installed."""
+    home = str(Path(__file__).parent.parent)
+    code = f"import sys; sys.path.append({home!r}); from {module} import {function}; {function}()"
+    return [sys.executable, "-P", "-c", code]
+
+
 def glance(target: str) -> Machine:
     """The GPU's name and architecture, without the seconds that importing torch takes."""
     query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
@@ -75,11 +82,9 @@ class LocalExecutor:
             "hidden": [str(path) for path in (*hidden, Path.home())],
             "cache": str(cache_folder()),
         }
-        home = str(Path(__file__).parent.parent)
-        start = f"import sys; sys.path.append({home!r}); from evaluator.worker.parent import main; main()"
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, json.dumps(settings)],
+            [*python_calling("evaluator.worker.parent", "main"), json.dumps(settings)],
             stdin=subprocess.PIPE,  # the lifeline: the parent cleans up when it closes
             stdout=self.log,
             stderr=self.log,

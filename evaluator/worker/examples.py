@@ -60,9 +60,9 @@ def watch(function: Callable[..., Any], call: inspect.BoundArguments) -> Observe
             raise InputError(f"the function returns a {type(result).__name__}; an op returns a tensor, a tuple or None")
         return results
 
-    states = torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())
+    states = generator_states()
     args, result = called(lambda tensor: tensor.detach().clone())
-    now = torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())
+    now = generator_states()
     results, again = tensors(result), tensors(called(lambda tensor: tensor.detach().clone())[1])
     written = [name for name, arg in args.items() if torch.is_tensor(arg) and arg._version]
     unsteady = any(
@@ -81,6 +81,10 @@ def watch(function: Callable[..., Any], call: inspect.BoundArguments) -> Observe
         random=unsteady or not all(map(torch.equal, states, now)),
         reads_values=reads_values,
     )
+
+
+def generator_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
 
 
 def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from evaluator.cases import Case
+from evaluator.executor import python_calling
 from evaluator.op import Op
 from evaluator.runtime.load import load
 from evaluator.worker import build_cache
@@ -46,15 +47,13 @@ class Sanitizer:
 
     def start(self, order: dict[str, Any]) -> None:
         Path("order.json").write_text(json.dumps(order))
-        home = str(Path(__file__).parents[2])
-        code = f"import sys; sys.path.append({home!r}); from evaluator.worker.sanitizer import sanitized; sanitized()"
         self.processes = {}
         for tool in TOOLS:
             options = ["--tool", tool, "--print-limit", "3", "--show-backtrace", "device", "--launch-timeout", "0"]
             options += ["--kernel-name-exclude", "kns=_ZN2at", "--log-file", f"{tool}.log"]
             options += ["--report-api-errors", "no"] if tool == "memcheck" else []
             self.processes[tool] = subprocess.Popen(
-                [str(find()), *options, sys.executable, "-P", "-c", code, tool],
+                [str(find()), *options, *python_calling("evaluator.worker.sanitizer", "sanitized"), tool],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
