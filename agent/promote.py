@@ -9,7 +9,7 @@ from agent.history import History
 from agent.routes import Routes, read_table
 from agent.templating import render_template
 from agent.workspace import Workspace, present
-from evaluator import RUNTIME, Candidate, InputError, Op
+from evaluator import RUNTIME, Candidate, InputError, Op, Spec
 
 
 def digest(text: str) -> str:
@@ -18,6 +18,16 @@ def digest(text: str) -> str:
 
 def seal(table: dict[str, Any]) -> str:
     return digest(json.dumps({key: item for key, item in table.items() if key != "seal"}, sort_keys=True))
+
+
+def sizing(spec: Spec) -> list[str]:
+    """The tensors whose shapes, with the scalars, fix every axis of a call."""
+    known, names = set(spec.args), []
+    for name, arg in spec.tensors.items():
+        if new := {axis for axis in spec.free if axis in (arg.shape or [])} - known:
+            known |= new
+            names.append(name)
+    return names
 
 
 def entry_point(workspace: Workspace, op: Op) -> str:
@@ -45,6 +55,7 @@ def entry_point(workspace: Workspace, op: Op) -> str:
         summary=textwrap.fill(summary, 112, subsequent_indent="    "),
         parameters=parameters,
         described=described,
+        sizing=sizing(spec),
         fresh=[name for name in spec.returns if name not in spec.args],
         twin=f"{op.name}_" in workspace.op_names(),
     )
