@@ -36,28 +36,20 @@ def gemm_n128_k2048(
 
 def _eager(A: Any, B: Any) -> Any:
     try:
-        _key: Any = (
-            A.__class__,
+        _key = (
             A.shape,
-            A.stride(),
-            A.dtype,
-            A.device,
             A.data_ptr() & 15,
-            B.__class__,
-            B.shape,
-            B.stride(),
-            B.dtype,
-            B.device,
             B.data_ptr() & 15,
         )
-        _plan = _plans.get(_key)
+        _known = _plans.get(_key, ())
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
-        _key = None
-    if _key is None or _needs_gradient(A, B):
+        _known = None
+    if _known is None or _needs_gradient(A, B):
         return _dispatcher.call_reference(A, B)
-    if _plan is None:
-        return _dispatcher.first_call(_key, A, B)
-    return _plan(A, B)
+    for _fits, _plan in _known:
+        if _fits(A, B):
+            return _plan(A, B)
+    return _dispatcher.first_call(_key, A, B)
 
 
 def _needs_gradient(A: torch.Tensor, B: torch.Tensor) -> bool:
