@@ -41,12 +41,8 @@ def renorm_(
 
 def _eager(input: Any, p: Any, dim: Any, maxnorm: Any) -> Any:
     try:
-        _key: Any = (
-            input.__class__,
+        _key = (
             input.shape,
-            input.stride(),
-            input.dtype,
-            input.device,
             input.data_ptr() & 15,
             p.__class__,
             p,
@@ -55,14 +51,15 @@ def _eager(input: Any, p: Any, dim: Any, maxnorm: Any) -> Any:
             maxnorm.__class__,
             maxnorm,
         )
-        _plan = _plans.get(_key)
+        _known = _plans.get(_key, ())
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
-        _key = None
-    if _key is None or _needs_gradient(input):
+        _known = None
+    if _known is None or _needs_gradient(input):
         return _dispatcher.call_reference(input, p, dim, maxnorm)
-    if _plan is None:
-        return _dispatcher.first_call(_key, input, p, dim, maxnorm)
-    return _plan(input, p, dim, maxnorm)
+    for _fits, _plan in _known:
+        if _fits(input):
+            return _plan(input, p, dim, maxnorm)
+    return _dispatcher.first_call(_key, input, p, dim, maxnorm)
 
 
 def _needs_gradient(input: torch.Tensor) -> bool:
