@@ -36,28 +36,20 @@ def rmsnorm_h512(
 
 def _eager(hidden_states: Any, weight: Any) -> Any:
     try:
-        _key: Any = (
-            hidden_states.__class__,
+        _key = (
             hidden_states.shape,
-            hidden_states.stride(),
-            hidden_states.dtype,
-            hidden_states.device,
             hidden_states.data_ptr() & 15,
-            weight.__class__,
-            weight.shape,
-            weight.stride(),
-            weight.dtype,
-            weight.device,
             weight.data_ptr() & 15,
         )
-        _plan = _plans.get(_key)
+        _known = _plans.get(_key, ())
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
-        _key = None
-    if _key is None or _needs_gradient(hidden_states, weight):
+        _known = None
+    if _known is None or _needs_gradient(hidden_states, weight):
         return _dispatcher.call_reference(hidden_states, weight)
-    if _plan is None:
-        return _dispatcher.first_call(_key, hidden_states, weight)
-    return _plan(hidden_states, weight)
+    for _fits, _plan in _known:
+        if _fits(hidden_states, weight):
+            return _plan(hidden_states, weight)
+    return _dispatcher.first_call(_key, hidden_states, weight)
 
 
 def _needs_gradient(hidden_states: torch.Tensor, weight: torch.Tensor) -> bool:
