@@ -42,36 +42,23 @@ def rope(
 
 def _eager(x: Any, cos: Any, sin: Any, seq_len: Any) -> Any:
     try:
-        _key: Any = (
-            x.__class__,
+        _key = (
             x.shape,
-            x.stride(),
-            x.dtype,
-            x.device,
             x.data_ptr() & 15,
-            cos.__class__,
-            cos.shape,
-            cos.stride(),
-            cos.dtype,
-            cos.device,
             cos.data_ptr() & 15,
-            sin.__class__,
-            sin.shape,
-            sin.stride(),
-            sin.dtype,
-            sin.device,
             sin.data_ptr() & 15,
             seq_len.__class__,
             seq_len,
         )
-        _plan = _plans.get(_key)
+        _known = _plans.get(_key, ())
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
-        _key = None
-    if _key is None or _needs_gradient(x, cos, sin):
+        _known = None
+    if _known is None or _needs_gradient(x, cos, sin):
         return _dispatcher.call_reference(x, cos, sin, seq_len)
-    if _plan is None:
-        return _dispatcher.first_call(_key, x, cos, sin, seq_len)
-    return _plan(x, cos, sin, seq_len)
+    for _fits, _plan in _known:
+        if _fits(x, cos, sin):
+            return _plan(x, cos, sin, seq_len)
+    return _dispatcher.first_call(_key, x, cos, sin, seq_len)
 
 
 def _needs_gradient(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from .launch import NoToolkit
 from .load import load
@@ -17,12 +18,16 @@ from .signature import Point, bind, covered, nearest
 Run = Callable[..., Any]
 
 REFERENCE_ONLY = os.environ.get("KERNELYARD_REFERENCE", "").lower() not in ("", "0", "false", "no")
-MOST_PLANS = 4096
+MOST_PLANS, MOST_LAYOUTS = 4096, 16
 SCALARS = {"int": int, "float": float, "bool": bool}
 
 
 class Dispatcher:
-    """`plans` maps what the entry point sees of a call (shapes, strides, dtypes, scalars) to a ready function."""
+    """`plans` maps a call's sizes, alignment and scalars to ready functions, each behind a test of its tensors.
+
+    The test is the one that torch.compile uses. It compares type, shape, strides, dtype and device in a fifth of
+    the time that Python needs to read them.
+    """
 
     def __init__(self, folder: Path, reference: Run, baseline: Run) -> None:
         table = json.loads((folder / "routes.json").read_text())
@@ -32,7 +37,7 @@ class Dispatcher:
         self.args, self.returns = self.signature["args"], self.signature["returns"]
         self.tensors = [at for at, arg in enumerate(self.args.values()) if "shape" in arg]
         self.written = [at for at, arg in enumerate(self.args.values()) if arg.get("in_place")]
-        self.plans: dict[Any, Run] = {}
+        self.plans: dict[Any, list[tuple[Run, Run]]] = {}
         self.loaded: dict[str, Run] = {}
 
     def check(self, args: Sequence[Any]) -> Point:
@@ -48,17 +53,21 @@ class Dispatcher:
     def first_call(self, key: Any, *args: Any) -> Any:
         """Check the arguments, make the call, and keep the quickest function that does the same for this key."""
         kernel = self.route(self.check(args), args)
-        if len(self.plans) >= MOST_PLANS:
-            self.plans.clear()
         if kernel is None:
-            self.plans[key] = self.reference
+            self.keep(key, args, self.reference)
             return self.reference(*args)
         run, strides = self.guarded(kernel, args), self.strides(kernel, args)
         given = run(*args)
         result = conformed(given, self.returns, strides)
         settled = result is given and not {"no_graph", "nondeterministic"} & set(kernel["guards"])
-        self.plans[key] = run if settled else conforming(run, self.returns, strides)
+        self.keep(key, args, run if settled else conforming(run, self.returns, strides))
         return result
+
+    def keep(self, key: Any, args: Sequence[Any], plan: Run) -> None:
+        if len(self.plans) >= MOST_PLANS:
+            self.plans.clear()
+        guards = TensorGuards(*(args[at] for at in self.tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self.plans[key] = [(guards.check, plan), *self.plans.get(key, [])][:MOST_LAYOUTS]
 
     def route(self, point: Point, args: Sequence[Any]) -> dict[str, Any] | None:
         """What is known of the kernel for this call, or None where the reference must serve."""
@@ -100,7 +109,8 @@ class Dispatcher:
         ]
         if copied:
             run = on_copies(run, copied, self.written, self.returns)
-        if kinds := {at: SCALARS[arg["type"]] for at, arg in enumerate(self.args.values()) if "type" in arg}:
+        kinds = {at: SCALARS[arg["type"]] for at, arg in enumerate(self.args.values()) if "type" in arg}
+        if kinds := {at: kind for at, kind in kinds.items() if type(args[at]) not in (kind, type(None))}:
             run = with_scalars(run, kinds)
         if self.written:
             run = marking(run, self.written)
@@ -153,10 +163,7 @@ def with_scalars(run: Run, kinds: dict[int, type]) -> Run:
     """Kernels were judged on Python's own numbers, and on floats where the spec says float."""
 
     def call(*args: Any) -> Any:
-        for at, kind in kinds.items():
-            if type(args[at]) is not kind and args[at] is not None:
-                args = (*args[:at], kind(args[at]), *args[at + 1 :])
-        return run(*args)
+        return run(*(kinds[at](arg) if at in kinds else arg for at, arg in enumerate(args)))
 
     return call
 
