@@ -1,24 +1,16 @@
 """Makes an op of a PyTorch function and its example inputs."""
 
 import ast
-import textwrap
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from agent.drafts import Added, Draft, is_random, summary, tested
 from agent.excerpt import defined, excerpt, used
-from agent.infer import Inferred, infer, spec_text
-from evaluator import Examples, InputError, LocalExecutor, Observed, Op, SpecTest, read_text
+from agent.infer import Inferred, infer, spec_of
+from evaluator import Examples, InputError, LocalExecutor, Observed, read_text
 
 STEPS = (1, 2, 8, 128)  # if the function refuses awkward sizes, keep to multiples of these
 RESERVED = {"run", "inputs"}  # what these names mean in a reference
-
-
-@dataclass
-class Added:
-    op: Op
-    notes: list[str]
-    test: SpecTest | None
-    problem: str | None  # why the spec failed its test
 
 
 def read_examples(target: str, arguments: list[str]) -> Examples:
@@ -61,7 +53,7 @@ def reference_text(examples: Examples, found: Inferred, call: Observed) -> str:
 def description(examples: Examples) -> str:
     functions = [node for node in ast.parse(examples.source).body if isinstance(node, ast.FunctionDef)]
     said = [ast.get_docstring(node) for node in functions if node.name == examples.function]
-    return textwrap.shorten(next(filter(None, said), f"{examples.function}, from {Path(examples.path).name}."), 600)
+    return summary(next(filter(None, said), f"{examples.function}, from {Path(examples.path).name}."))
 
 
 def make_op(name: str, examples: Examples, executor: LocalExecutor) -> Added:
@@ -69,28 +61,22 @@ def make_op(name: str, examples: Examples, executor: LocalExecutor) -> Added:
     if not calls:
         raise InputError(f"`examples()` in {examples.path} returns none; return a list of argument tuples")
     if any(call.random for call in calls):
-        raise InputError(
-            f"{examples.function} is random: it draws numbers, or gives other results for the same inputs, so no "
-            "kernel could be compared with it. Draw the numbers outside, and pass them in as a tensor"
-        )
+        raise InputError(is_random(examples.function))
     found = infer(calls)
-    reference, failed = reference_text(examples, found, calls[0]), []
-    for text in dict.fromkeys(spec_text(found, description(examples), len(calls), step) for step in STEPS):
-        op = Op(name=name, spec_text=text, reference=reference)
-        try:
-            _ = op.spec
-        except InputError as error:
-            raise InputError(f"{examples.function} can't be an op: {error}") from None
-        try:
-            test = executor.test_spec(op)
-        except InputError as error:
-            failed.append(Added(op, found.notes, None, str(error)))
-            continue
-        if test.shape_depends_on_values:
-            raise InputError(
-                f"the shape of {examples.function}'s result depends on the values of its inputs, which a spec can't "
-                "say and a kernel can't allocate for. Return a mask or a padded tensor"
-            )
+    reference = reference_text(examples, found, calls[0])
+    return specified(name, found, [{} for _ in calls], description(examples), reference, executor)
+
+
+def specified(
+    name: str, found: Inferred, usages: list[dict[str, Any]], about: str, reference: str, executor: LocalExecutor
+) -> Added:
+    """`usages` adds to each example's workload."""
+    failed: list[Added] = []
+    for step in STEPS:
+        spec = spec_of(found, about, len(usages), step)
+        spec["workloads"] = [workload | usage for workload, usage in zip(spec["workloads"], usages, strict=True)]
         narrowed = ["It refused awkward sizes, so axes keep to `multiple_of`."] * bool(failed)
-        return Added(op, found.notes + narrowed, test, None)
+        if (added := tested(Draft(name, spec, reference, notes=found.notes + narrowed), executor)).test:
+            return added
+        failed.append(added)
     return failed[0]

@@ -9,7 +9,7 @@ from types import FrameType
 
 import typer
 
-from agent.commands import campaign, judging, library, review, setup
+from agent.commands import campaign, interchange, judging, library, review, setup
 from agent.terminal import tell
 from evaluator import InputError, MachineError
 
@@ -32,12 +32,14 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": library.verify,
     "revert": library.revert,
     "init": setup.init,
-    "add": setup.add,
+    "add": interchange.add,
+    "profile": interchange.profile,
+    "export": interchange.export,
     "ops": setup.ops,
     "doctor": judging.doctor,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, context_settings={"ignore_unknown_options": name == "profile"})(command)
 
 
 class Stopped(BaseException):

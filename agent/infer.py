@@ -1,6 +1,6 @@
-"""From what a function did on its examples to the text of a spec. Pure functions."""
+"""From what a function did on its examples to a spec. Pure functions."""
 
-import json
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -107,25 +107,15 @@ def scalar(found: Inferred, name: str, values: tuple[Any, ...]) -> dict[str, Any
     return {"type": kind.__name__, "values": list(dict.fromkeys(found.scalars[name]))}
 
 
-def toml(item: Any) -> str:
-    if isinstance(item, dict):
-        return f"{{ {', '.join(f'{key} = {toml(each)}' for key, each in item.items())} }}"
-    if isinstance(item, list):
-        return f"[{', '.join(map(toml, item))}]"
-    return repr(item) if isinstance(item, float) else json.dumps(item, ensure_ascii=False)
-
-
-def spec_text(found: Inferred, description: str, examples: int, step: int = 1) -> str:
+def spec_of(found: Inferred, description: str, examples: int, step: int = 1) -> dict[str, Any]:
     """With a `step`, each axis keeps to multiples of as much of it as all its examples do."""
     multiples = {name: math.gcd(step, *sizes) for name, sizes in found.axes.items()}
-    tables: dict[str, dict[str, Any]] = {
-        "[axes]": {name: {"min": 1} | ({"multiple_of": n} if n > 1 else {}) for name, n in multiples.items()},
-        "[dtypes]": {name: list(dict.fromkeys(dtypes)) for name, dtypes in found.dtypes.items()},
-        "[args]": found.args,
-    }
     varying = {**found.axes, **found.dtypes, **found.scalars}
-    workloads = [("[[workloads]]", {name: each[at] for name, each in varying.items()}) for at in range(examples)]
-    head = {"description": description} | ({} if found.returns == ["output"] else {"returns": found.returns})
-    sections = [("", head), *((title, table) for title, table in tables.items() if table), *workloads]
-    texts = ["\n".join([title, *(f"{key} = {toml(each)}" for key, each in table.items())]) for title, table in sections]
-    return "\n\n".join(dict.fromkeys(text.strip() for text in texts)) + "\n"
+    return {
+        "description": description,
+        "returns": None if found.returns == ["output"] else found.returns,
+        "axes": {name: {"min": 1} | ({"multiple_of": n} if n > 1 else {}) for name, n in multiples.items()},
+        "dtypes": {name: list(dict.fromkeys(dtypes)) for name, dtypes in found.dtypes.items()},
+        "args": copy.deepcopy(found.args),
+        "workloads": [{name: each[at] for name, each in varying.items()} for at in range(examples)],
+    }

@@ -29,8 +29,8 @@ def recorded_routes(history: History) -> dict[str, Routes]:
     return {each.arch: each.routes for each in history.all() if each.routes}
 
 
-def has_promotions(workspace: Workspace, op: Op) -> bool:
-    return workspace.kernels(op.name).is_dir() or bool(recorded_routes(History(workspace, op.name)))
+def has_promotions(workspace: Workspace, op: str) -> bool:
+    return workspace.kernels(op).is_dir() or bool(recorded_routes(History(workspace, op)))
 
 
 def verify(workspace: Workspace, op: Op, executor: Executor) -> Iterator[Finding]:

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from evaluator.candidate import SUFFIXES as SOURCE_SUFFIXES
 from evaluator.candidate import Candidate, candidate_from, read_candidate
-from evaluator.cases import between
-from evaluator.errors import InputError, MachineError
+from evaluator.cases import between, unlike
+from evaluator.errors import InputError, MachineError, Unjudged
 from evaluator.executor import Executor, LocalExecutor, glance, python_calling
 from evaluator.files import read_text
-from evaluator.op import Op, described, read_op
+from evaluator.op import MAX_BLOB_BYTES, Op, described, read_op
+from evaluator.profiling.report import Profile, Row
 from evaluator.records import (
     BASELINE,
     PROTECTIONS,
@@ -20,24 +21,30 @@ from evaluator.records import (
     Machine,
     Objective,
     Observed,
+    Problem,
     Race,
+    Sample,
+    Sampling,
     Seen,
     SpecTest,
     Standings,
     Status,
+    Studied,
     Times,
     Timing,
 )
 from evaluator.runtime.cache import cache_folder
-from evaluator.runtime.signature import Point, distance, nearest
-from evaluator.spec import Spec, identifier
+from evaluator.runtime.signature import Point, distance, nearest, value
+from evaluator.spec import ITEM_BYTES, Spec, dtype_name, identifier
 from evaluator.stats import MARGIN, Speedup, geometric_mean, is_faster, won
 
 RUNTIME = Path(__file__).parent / "runtime"  # the helpers that promotion copies beside the kernels
 
 __all__ = [
     "BASELINE",
+    "ITEM_BYTES",
     "MARGIN",
+    "MAX_BLOB_BYTES",
     "PROTECTIONS",
     "RUNTIME",
     "SOURCE_SUFFIXES",
@@ -56,20 +63,28 @@ __all__ = [
     "Observed",
     "Op",
     "Point",
+    "Problem",
+    "Profile",
     "Race",
+    "Row",
+    "Sample",
+    "Sampling",
     "Seen",
     "Spec",
     "SpecTest",
     "Speedup",
     "Standings",
     "Status",
+    "Studied",
     "Times",
     "Timing",
+    "Unjudged",
     "between",
     "cache_folder",
     "candidate_from",
     "described",
     "distance",
+    "dtype_name",
     "geometric_mean",
     "glance",
     "identifier",
@@ -79,5 +94,7 @@ __all__ = [
     "read_candidate",
     "read_op",
     "read_text",
+    "unlike",
+    "value",
     "won",
 ]

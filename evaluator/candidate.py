@@ -13,8 +13,9 @@ from evaluator.files import read_text
 
 MAX_CANDIDATE_BYTES = 500_000
 MAX_CANDIDATE_FILES = 32
-SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".h", ".hpp")
+SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".cxx", ".h", ".hpp")
 NAMES_CUDA = re.compile(r"""["']([\w.-]+\.(?:cu|cuh|h|hpp))["']""")
+NEEDS_NVCC = re.compile(r"^import extension$|\bload_inline\(", re.MULTILINE)
 DEFINES_RUN = re.compile(r"^(def run\b|run *[=:]|from .* import .*\brun\b)", re.MULTILINE)
 
 Language = Literal["triton", "cuda", "extension"]
@@ -36,7 +37,7 @@ class Candidate(BaseModel):
 
     @property
     def language(self) -> Language:
-        if not self.main.endswith(".py"):
+        if not self.main.endswith(".py") or any(NEEDS_NVCC.search(text) for text in self.files.values()):
             return "extension"
         return (
             "cuda"
@@ -50,7 +51,8 @@ class Candidate(BaseModel):
             (folder / name).write_text(text, encoding="utf-8")
 
 
-def candidate_from(files: dict[str, str]) -> Candidate:
+def candidate_from(files: dict[str, str], entry: str | None = None) -> Candidate:
+    """`entry` is file:function; by default the `run` of the main file."""
     if len(files) > MAX_CANDIDATE_FILES:
         raise InputError(f"a candidate may have {MAX_CANDIDATE_FILES} files at most, not {len(files)}")
     if sum(len(text.encode(errors="replace")) for text in files.values()) > MAX_CANDIDATE_BYTES:
@@ -63,7 +65,7 @@ def candidate_from(files: dict[str, str]) -> Candidate:
             )
         if re.search("[\0\ud800-\udfff]", text):
             raise InputError(f"{name} holds characters that are not text")
-    return Candidate(files=dict(sorted(files.items())), entry=f"{main_file(files)}:run")
+    return Candidate(files=dict(sorted(files.items())), entry=entry or f"{main_file(files)}:run")
 
 
 def main_file(files: dict[str, str]) -> str:

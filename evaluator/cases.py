@@ -67,6 +67,11 @@ def smallest(spec: Spec) -> Point:
     return min(spec.points, key=spec.elements)
 
 
+def least(spec: Spec) -> Point:
+    """Every axis as short as the spec allows, but not empty."""
+    return resized(spec, smallest(spec), dict.fromkeys(slots(spec, smallest(spec)), 1))
+
+
 def small(spec: Spec, point: Point) -> Point:
     """A point like this one with several rows, and few enough elements for the interpreter."""
     wide = resized(spec, point, {slot: max(size_at(point, slot), 37) for slot in slots(spec, point)})
@@ -105,7 +110,7 @@ def size_cases(spec: Spec, rng: random.Random, gpu: bool) -> Iterator[Case]:
     """Awkward sizes on each axis in turn: beside the workloads' other sizes, and beside small ones."""
     base = smallest(spec)
     every = slots(spec, base)
-    yield Case(resized(spec, base, dict.fromkeys(every, 1)))
+    yield Case(least(spec))
     sizes = [*AWKWARD, rng.randrange(34, 128), *(LONG if gpu else LONG[:1] if len(every) > 1 else LONG[:2])]
     sizes += [rng.randrange(258, 9000)] * gpu
     for slot in every:
@@ -176,7 +181,7 @@ def cases(spec: Spec, seed: int, gpu: bool, thorough: bool = False) -> list[Case
 def compile_cases(spec: Spec) -> list[Case]:
     """Without a GPU: the workloads, each dtype and scalar, and sizes of 1, which Triton turns into constants."""
     base = smallest(spec)
-    points = [*spec.points, resized(spec, base, dict.fromkeys(slots(spec, base), 1))]
+    points = [*spec.points, least(spec)]
     points += [base | {name: dtype} for name, dtypes in spec.dtypes.items() for dtype in dtypes]
     points += [base | {name: scalar} for name in spec.scalars for scalar in scalar_values(spec, name, base)]
     return [Case(point) for point in points if not spec.problem(point)]
@@ -250,3 +255,15 @@ def smaller_cases(spec: Spec, failed: Case, tried: list[Case]) -> list[Case]:
     points = {spec.label(case.point | choices): case.point | choices for case in tried}.values()
     fitting = [point for point in points if not spec.problem(point)]
     return [replace(failed, point=point) for point in fitting if spec.elements(point) < spec.elements(failed.point)]
+
+
+def unlike(spec: Spec) -> list[Point]:
+    """Small points in which no two sizes go together by chance, so that a result's shape can be told from them."""
+    rng = random.Random(0)
+    kinds = {tuple(len(point[name]) for name, axis in spec.free.items() if axis.rank): point for point in spec.points}
+    drawn = (
+        rechosen(spec, resized(spec, point, {slot: rng.randrange(9, 70) for slot in slots(spec, point)}), rng)
+        for _ in range(200)
+        for point in kinds.values()
+    )
+    return list(itertools.islice((point for point in drawn if not spec.problem(point)), 8)) or spec.points[:8]

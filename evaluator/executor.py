@@ -17,7 +17,22 @@ from pydantic import BaseModel
 from evaluator.channel import Channel
 from evaluator.errors import InputError, MachineError
 from evaluator.op import Op
-from evaluator.records import Evaluation, Examples, Job, Machine, Observation, Race, Setup, SpecTest, Standings
+from evaluator.records import (
+    Evaluation,
+    Examples,
+    Job,
+    Machine,
+    Observation,
+    Problem,
+    Race,
+    Sample,
+    Samples,
+    Sampling,
+    Setup,
+    SpecTest,
+    Standings,
+    Studied,
+)
 from evaluator.runtime.cache import cache_folder
 
 KEPT = re.compile(
@@ -115,6 +130,12 @@ class LocalExecutor:
 
     def test_spec(self, op: Op) -> SpecTest:
         return SpecTest.model_validate(self.ask("test_spec", op))
+
+    def study(self, problem: Problem) -> Studied:
+        return Studied.model_validate(self.ask("study", problem))
+
+    def sample(self, sampling: Sampling) -> list[Sample]:
+        return Samples.model_validate(self.ask("sample", sampling)).samples
 
     def ask(self, what: str, about: BaseModel | None = None) -> Any:
         try:

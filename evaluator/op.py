@@ -1,6 +1,8 @@
 """An op as it travels: the text of its spec and of its reference."""
 
 import ast
+import base64
+import contextlib
 import functools
 import hashlib
 import tomllib
@@ -9,11 +11,12 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from evaluator.candidate import Candidate
-from evaluator.errors import InputError
+from evaluator.errors import InputError, Unjudged
 from evaluator.files import read_text
 from evaluator.spec import Spec, identifier
 
 MAX_SPEC_BYTES = 256_000
+MAX_BLOB_BYTES = 32 * 2**20  # of all an op's recorded inputs, which travel with each job
 
 
 class Op(BaseModel):
@@ -22,6 +25,7 @@ class Op(BaseModel):
     name: str
     spec_text: str
     reference: str
+    blobs: dict[str, str] = {}  # the files of recorded inputs by name, in base64
 
     @property
     def spec(self) -> Spec:
@@ -29,14 +33,22 @@ class Op(BaseModel):
 
     @property
     def hash(self) -> str:
-        """Changes with anything that bears on a verdict, and not with the spec's comments or description."""
+        """Changes with anything that bears on a verdict, and not with comments, the description or counts of calls."""
         meaning = self.spec.model_dump(exclude={"description"}, exclude_defaults=True)
-        return hashlib.sha256(f"{meaning!r}\n{self.reference}".encode()).hexdigest()[:12]
+        for workload in meaning["workloads"] if "calls" in self.spec.usage_keys else ():
+            workload.pop("calls", None)
+        blobs = "".join(digest(text) for _, text in sorted(self.blobs.items()))
+        return hashlib.sha256(f"{meaning!r}\n{self.reference}{blobs}".encode()).hexdigest()[:12]
 
     @property
     def baseline(self) -> Candidate:
         """What the entry point runs where no kernel has won."""
         return Candidate(files={"reference.py": self.reference}, entry=f"reference.py:{self.spec.baseline}")
+
+
+@functools.lru_cache(maxsize=256)
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def described(error: ValidationError) -> str:
@@ -59,6 +71,16 @@ def parse_spec(text: str) -> Spec:
         raise InputError(f"not valid TOML: {error}") from None
 
 
+def read_blobs(folder: Path, spec: Spec) -> dict[str, str]:
+    names = sorted({place.partition(":")[0] for recorded in spec.recorded.values() for place in recorded.values()})
+    try:
+        if sum((folder / name).stat().st_size for name in names) > MAX_BLOB_BYTES:
+            raise InputError(f"{folder} is too large: recorded inputs may have {MAX_BLOB_BYTES:,} bytes at most")
+        return {name: base64.b64encode((folder / name).read_bytes()).decode() for name in names}
+    except OSError as error:
+        raise InputError(f"can't read {error.filename}, which a workload names: {error.strerror}") from None
+
+
 def read_op(folder: Path) -> Op:
     spec_path, reference_path = folder / "spec.toml", folder / "reference.py"
     op = Op(
@@ -66,6 +88,9 @@ def read_op(folder: Path) -> Op:
         spec_text=read_text(spec_path, MAX_SPEC_BYTES, "a spec"),
         reference=read_text(reference_path, MAX_SPEC_BYTES, "a reference"),
     )
+    with contextlib.suppress(ValueError, RecursionError):  # which is reported below
+        if why := "unjudged" in op.spec_text and tomllib.loads(op.spec_text).get("unjudged"):
+            raise Unjudged(op.name, str(why))
     try:
         identifier(op.name)
         spec = op.spec
@@ -87,4 +112,4 @@ def read_op(folder: Path) -> Op:
                 f"{reference_path}: `{name}` takes ({', '.join(taken)}), but the spec's [args] are "
                 f"({', '.join(spec.args)}). Make them agree, in order"
             )
-    return op
+    return op.model_copy(update={"blobs": read_blobs(folder / "blobs", spec)})

@@ -96,6 +96,8 @@ class Timing(BaseModel):
     speedup: Speedup
     pairs: int
     floor: float  # the roofline's, in microseconds
+    absolute_error: float | None = None  # the largest in one timed call's finite results
+    relative_error: float | None = None  # to the local magnitude
 
     @property
     def roofline(self) -> float:
@@ -206,3 +208,46 @@ class SpecTest(BaseModel):
     in_float64: bool = False
     weak_spec: str | None = None
     shape_depends_on_values: bool = False
+    planned: int = 0  # more than `cases` where time or memory ran short
+    random: bool = False
+    operations: list[str] = []  # the reference's arithmetic, by ATen name or family
+
+
+class Sampling(BaseModel):
+    """Asks what the reference returns at these points; with `blobs`, for the inputs that can't be drawn too."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    op: Op
+    points: list[dict[str, Any]]
+    blobs: bool = False
+
+
+class Sample(BaseModel):
+    results: list[Seen]
+    kept: list[str] = []  # the inputs that are in the blob
+    blob: str = ""  # a safetensors file, in base64
+
+
+class Samples(BaseModel):
+    samples: list[Sample]
+
+
+class Problem(BaseModel):
+    """A file with `Model`, `get_inputs` and `get_init_inputs`."""
+
+    path: str
+    source: str
+    fit: bool = False
+
+
+class Studied(BaseModel):
+    """What such a file's model takes and gives."""
+
+    init: str  # its constructor's arguments, in Python
+    axes: dict[str, tuple[int, int]]  # the constants that may vary: the least value that works, and the workload's
+    inputs: dict[str, dict[str, Any]]  # as a spec's [args]
+    drawn: list[str]  # the inputs that are plain random values
+    weights: dict[str, Seen]  # by their names in the model
+    results: int
+    notes: list[str] = []

@@ -54,6 +54,7 @@ class Arg(Strict):
     in_place: bool = False
     as_built: bool = False
     finite: bool = False
+    reads: Size | None = None
     range: tuple[StrictInt | str, StrictInt | str] | None = None
 
     type: Literal["int", "float", "bool"] | None = None
@@ -74,6 +75,13 @@ class Arg(Strict):
 class Tolerance(Strict):
     factor: float = Field(ge=1, allow_inf_nan=False)
     reason: str = Field(min_length=1)
+
+
+class Usage(Strict):
+    """What a workload may say besides its point."""
+
+    calls: float = Field(default=1, gt=0, allow_inf_nan=False)
+    recorded: dict[str, Annotated[str, Field(pattern=r"^\w[\w.-]*\.safetensors:.+$")]] = {}  # by argument: file:key
 
 
 class Spec(Strict):
@@ -115,7 +123,9 @@ class Spec(Strict):
     @cached_property
     def signature(self) -> dict[str, Any]:
         """What a promoted op needs of the spec, as plain data."""
-        args = {name: arg.model_dump(exclude_defaults=True, exclude={"values"}) for name, arg in self.args.items()}
+        args = {
+            name: arg.model_dump(exclude_defaults=True, exclude={"values", "reads"}) for name, arg in self.args.items()
+        }
         for name, arg in self.tensors.items():
             args[name]["dtype"] = arg.dtype if arg.dtype in self.dtypes else dtype_name(arg.dtype or "")
         axes = self.model_dump(mode="json", include={"axes"}, exclude_none=True)["axes"]
@@ -124,15 +134,38 @@ class Spec(Strict):
     @cached_property
     def points(self) -> list[Point]:
         """The workloads, with lists multiplied out and what was left out filled in."""
-        found: dict[str, Point] = {}
+        return list({self.label(point): point for point, _ in self.expanded}.values())
+
+    @cached_property
+    def calls(self) -> dict[str, float]:
+        """By workload, how often it is called: its weight."""
+        calls: dict[str, float] = {}
+        for point, usage in self.expanded:
+            calls[self.label(point)] = calls.get(self.label(point), 0) + usage.calls
+        return calls
+
+    @cached_property
+    def recorded(self) -> dict[str, dict[str, str]]:
+        """By workload, the arguments whose values come from a file."""
+        return {self.label(point): usage.recorded for point, usage in self.expanded if usage.recorded}
+
+    @cached_property
+    def usage_keys(self) -> set[str]:
+        return Usage.model_fields.keys() - {*self.free, *self.dtypes, *self.scalars}
+
+    @cached_property
+    def expanded(self) -> list[tuple[Point, Usage]]:
+        found: list[tuple[Point, Usage]] = []
         for workload in self.workloads:
-            choices = [self.choices(name, given) for name, given in workload.items()]
-            if math.prod(map(len, choices)) + len(found) > MOST_WORKLOADS:
+            usage = Usage.model_validate({key: item for key, item in workload.items() if key in self.usage_keys})
+            if strays := usage.recorded.keys() - self.tensors.keys():
+                raise ValueError(f"a workload has recorded values for {min(strays)!r}, which is no tensor argument")
+            choices = {name: self.choices(name, item) for name, item in workload.items() if name not in self.usage_keys}
+            if math.prod(map(len, choices.values())) + len(found) > MOST_WORKLOADS:
                 raise ValueError(f"a spec may have {MOST_WORKLOADS} workloads at most")
-            for values in itertools.product(*choices):
-                point = self.completed(dict(zip(workload, values, strict=True)))
-                found[self.label(point)] = point
-        return list(found.values())
+            for values in itertools.product(*choices.values()):
+                found.append((self.completed(dict(zip(choices, values, strict=True))), usage))
+        return found
 
     def choices(self, name: str, given: Any) -> list[Any]:
         if name not in {*self.free, *self.dtypes, *self.scalars}:
@@ -208,6 +241,16 @@ class Spec(Strict):
     def input_bytes(self, point: Point) -> int:
         return sum(math.prod(self.shape(name, point)) * ITEM_BYTES[self.dtype(name, point)] for name in self.tensors)
 
+    def read_bytes(self, point: Point) -> int:
+        """What a call must read: every input, but of a table only the rows that its `reads` counts."""
+        total = 0
+        for name, arg in self.tensors.items():
+            shape = list(self.shape(name, point))
+            if arg.reads is not None and shape:
+                shape[0] = min(shape[0], value(arg.reads, self.names(point)))
+            total += math.prod(shape) * ITEM_BYTES[self.dtype(name, point)]
+        return total
+
     def axes_of(self, tensor: str) -> set[str]:
         dims = [dim for dim in self.args[tensor].shape or [] if isinstance(dim, str)]
         return {name for dim in dims for name in compiled(dim).co_names if name in self.free}
@@ -262,7 +305,7 @@ class Spec(Strict):
         expressions: list[Any] = [*self.constraints]
         expressions += [bound for axis in self.free.values() for bound in (axis.min, axis.max)]
         for arg in self.args.values():
-            expressions += [*(arg.shape or []), *(arg.range or []), arg.none_means]
+            expressions += [*(arg.shape or []), *(arg.range or []), arg.none_means, arg.reads]
         for expression in expressions:
             if isinstance(expression, str) and (unknown := set(compiled(expression).co_names) - known):
                 raise ValueError(f"{expression!r} uses {min(unknown)!r}, which is no axis or scalar")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from agent import logbook
-from agent.commands.shared import Aim, Lang, OpName, Paths, evaluator_for, read_proposal, workspace_for
+from agent.commands.shared import Aim, Lang, OpName, Paths, evaluator_for, workspace_for
 from agent.history import History
 from agent.record import Iteration
 from agent.routes import current_routes
@@ -102,11 +102,12 @@ def submit(
     from agent.loop import Campaign
     from agent.prompt import starting_point
     from agent.proposers.tuner import grid
+    from agent.submissions import read_proposal
 
     workspace = workspace_for(objective)
-    the_op, proposals = workspace.op(op), [read_proposal(path, logbook.printable(author)) for path in paths]
-    done = []
+    the_op, done = workspace.op(op), []
     with evaluator_for(workspace, op) as (executor, progress):
+        proposals = [read_proposal(path, logbook.printable(author), the_op, executor) for path in paths]
         campaign = Campaign(workspace, the_op, executor, progress)
         for proposal in proposals:
             parent = starting_point(gather(workspace, the_op, campaign.history, executor.machine()))

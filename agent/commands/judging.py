@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import typer
 
 from agent import views
-from agent.commands.shared import AsJson, OpName, Paths, evaluator_for, read_proposal
+from agent.commands.shared import AsJson, OpName, Paths, evaluator_for
 from agent.history import History
 from agent.jobs import Jobs, in_turn, replay
 from agent.routes import current_routes
@@ -32,11 +32,14 @@ def evaluate(
     sanitize: Annotated[bool, typer.Option("--sanitize", help="Run memcheck and racecheck too.")] = False,
 ) -> None:
     """Judge candidates, and write nothing in the workspace."""
+    from agent.submissions import read_proposal
+
     workspace = find_workspace()
-    the_op, proposals = workspace.op(op), [read_proposal(path, "user") for path in paths]
+    the_op = workspace.op(op)
     given = {name: value for name, value in {"timeout": timeout, "seed": seed}.items() if value is not None}
     statuses = set()
     with evaluator_for(workspace, op) as (executor, progress):
+        proposals = [read_proposal(path, "user", the_op, executor) for path in paths]
         machine = executor.machine()
         jobs = Jobs(the_op, current_routes(workspace, the_op, machine.arch), History(workspace, op), workspace.settings)
         planned = [

@@ -63,8 +63,7 @@ def verify(
     from agent import upkeep
 
     workspace = find_workspace()
-    ops = [workspace.op(name) for name in op or workspace.op_names()]
-    ops = [each for each in ops if op or upkeep.has_promotions(workspace, each)]
+    ops = [workspace.op(name) for name in op or workspace.op_names() if op or upkeep.has_promotions(workspace, name)]
     if not ops:
         tell("Nothing is promoted yet, so there is nothing to verify.")
         return

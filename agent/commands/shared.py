@@ -4,16 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from agent.terminal import Progress
 from agent.workspace import Workspace, find_workspace
-from evaluator import SOURCE_SUFFIXES, InputError, LocalExecutor, read_candidate, read_text
-
-if TYPE_CHECKING:
-    from agent.proposers.base import Proposal
+from evaluator import LocalExecutor
 
 
 class Language(StrEnum):
@@ -29,7 +26,9 @@ class Objective(StrEnum):
 Aim = Annotated[Objective | None, typer.Option("--objective", help="eager counts host time too. Default: the setting.")]
 OpName = Annotated[str, typer.Option("--op", help="The op, as `agent ops` lists it.")]
 SomeOps = Annotated[list[str] | None, typer.Option("--op", help="Only this op; may be repeated.")]
-Paths = Annotated[list[Path], typer.Argument(help="Source files, folders of them, or saved replies of a model.")]
+Paths = Annotated[
+    list[Path], typer.Argument(help="Source files, folders of them, saved replies, solution JSON, or a ModelNew.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON object a line.")]
 Lang = Annotated[Language | None, typer.Option("--lang", help="Keep to this language.", case_sensitive=False)]
 
@@ -47,14 +46,3 @@ def evaluator_for(workspace: Workspace, subject: str) -> Iterator[tuple[LocalExe
         LocalExecutor(workspace.settings.target, [workspace.root], progress) as executor,
     ):
         yield executor, progress
-
-
-def read_proposal(path: Path, author: str) -> "Proposal":
-    from agent.proposers.base import from_reply, from_sources
-    from agent.reply import MAX_REPLY_BYTES
-
-    if not path.exists():
-        raise InputError(f"{path} does not exist; give a source file, a folder of them, or a saved reply")
-    if path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES:
-        return from_sources(read_candidate(path), author)
-    return from_reply(read_text(path, MAX_REPLY_BYTES, "a reply"), author)

@@ -23,7 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from evaluator.records import Compiled, Machine
 from evaluator.runtime import launch
-from evaluator.runtime.load import load, load_extension
+from evaluator.runtime.load import load
 from evaluator.worker import build_cache, standin
 from evaluator.worker.faults import Rejected, blamed
 
@@ -63,13 +63,17 @@ class Builder:
         self.compiling: list[int] = []
         self.tuning = False
 
-    def build(self, folder: str, entry: str, out: str, machine: dict[str, Any], calls: list[list[Any]]) -> Any:
-        """Raises if the candidate does not load. Otherwise returns what compiled, what did not, and what raised."""
+    def build(self, folder: str, entry: str, out: str, machine: dict[str, Any], calls: list[list[Any]] | None) -> Any:
+        """Raises if the candidate does not load. Otherwise returns what compiled, what did not, and what raised.
+
+        An extension is built by loading it, and gets no calls.
+        """
         self.folder, self.machine = Path(folder), Machine.model_validate(machine)
-        if not entry.partition(":")[0].endswith(".py"):
-            with blamed(self.folder, loading=True):
-                load_extension(self.folder, Path(out), standin.capability(self.machine))
-            cubins = [usage for library in Path(out).glob("*.so") for usage in resources(library)]
+        if calls is None:
+            standin.stand_in(self.machine)
+            with blamed(self.folder, loading=True), OffTheGpu("cpu"):
+                load(self.folder, entry, Path(out))
+            cubins = [usage for library in Path(out).glob("*/*.so") for usage in resources(library)]
             return {"compiled": [usage.model_dump() for usage in cubins], "errors": [], "raised": 0}
         build_cache.use(Path(out))
         self.intercept()

@@ -75,13 +75,14 @@ class Builds:
             }
             return arguments(spec, case, shapes)
 
-        calls = list({repr(each): each for each in map(call, cases)}.values())
-        key = "" if candidate.language == "extension" else repr((calls, job.timeout))
+        distinct = list({repr(each): each for each in map(call, cases)}.values())
+        calls = None if candidate.language == "extension" else distinct
+        key = "" if calls is None else repr((calls, job.timeout))
         if key not in build.runs or was_cut_short(build.runs[key]):
             build.runs[key] = self.pool.submit(self.run, candidate, build, job, calls)
         return build.runs[key]
 
-    def run(self, candidate: Candidate, build: Build, job: Job, calls: list[list[Any]]) -> Report:
+    def run(self, candidate: Candidate, build: Build, job: Job, calls: list[list[Any]] | None) -> Report:
         seconds = max(job.timeout, EXTENSION_SECONDS) if candidate.language == "extension" else job.timeout
         child = Child(self.forks, "builder", seconds, job.memory_gb, writable=[build.out])
         try:

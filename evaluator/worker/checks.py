@@ -93,7 +93,8 @@ class Checks:
             self.wrong_values(outcome.results, expected, coarse=not exact)
         return outcome
 
-    def wrong_values(self, results: Tensors, expected: Expected, coarse: bool = False) -> None:
+    def wrong_values(self, results: Tensors, expected: Expected, coarse: bool = False) -> float:
+        """Returns the largest relative error, if that is within the allowance."""
         worst = []
         for name, native in expected.native.items():
             exact = expected.exact[name] if expected.exact else None
@@ -105,6 +106,7 @@ class Checks:
         self.errors.rms = round(max(self.errors.rms, *(each.rms for each in worst)), 3)
         if not expected.exact and not coarse:
             self.errors.against = "native"
+        return max(each.element * each.allowance for each in worst)
 
     def changed_inputs(self, tensors: Tensors, outcome: Outcome) -> None:
         for name, tensor in tensors.items():

@@ -88,6 +88,11 @@ def compare(got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor,
     return Comparison(max(our_most) / allowance, math.hypot(*our_norms) / root / rms_allowance, allowance)
 
 
+def largest_difference(got: torch.Tensor, right: torch.Tensor) -> float:
+    pairs = zip(got.reshape(-1).split(CHUNK), right.reshape(-1).split(CHUNK), strict=True)
+    return max(float((ours.double() - theirs.double()).nan_to_num_(0, 0, 0).abs_().amax()) for ours, theirs in pairs)
+
+
 def explain(name: str, got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor, found: Comparison) -> str:
     """Which element is wrong, where the wrong ones lie, and what that suggests."""
     right = native if exact is None else exact

@@ -44,6 +44,12 @@ LIBRARY = re.compile(r"at::native|at_cuda_detail|cublas|cudnn|nvjet|xmma|_gemm_|
 ADVICE = "PyTorch may only allocate, fill, view, copy and cast; do the arithmetic in your own kernels"
 
 
+def is_arithmetic(func: Any) -> bool:
+    viewing = func.is_view or torch.Tag.inplace_view in func.tags or func.namespace in ("prim", "profiler")
+    name = func.overloadpacket.__name__
+    return not (viewing or any(name in names for names in (UNWRITTEN, FILLED, COPIED, HARMLESS)))
+
+
 class Watch(TorchDispatchMode):
     """Sees each PyTorch operation of a call: notes arithmetic, and fences whatever is allocated."""
 
@@ -63,8 +69,7 @@ class Watch(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if name in UNWRITTEN or name in FILLED or name in COPIED:
             return result if kwargs and "out" in kwargs else self.fence(result, keep=name not in UNWRITTEN)
-        viewing = func.is_view or torch.Tag.inplace_view in func.tags or func.namespace in ("prim", "profiler")
-        if not (viewing or name in HARMLESS or name in self.allowed):
+        if is_arithmetic(func) and name not in self.allowed:
             self.note(f"PyTorch's `{name}` does arithmetic for the candidate")
         return result
 

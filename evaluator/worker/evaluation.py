@@ -22,6 +22,7 @@ from evaluator.worker.session import Session
 from evaluator.worker.station import Station
 
 SANITIZER_SECONDS = 300
+MOST_INTERPRETED_BYTES = 2**23  # of the smallest case
 
 
 def planned_cases(station: Station, job: Job) -> list[Case]:
@@ -88,6 +89,9 @@ class Evaluating:
         if not station.gpu and job.candidate.language != "triton":
             done = f"compiled for {station.machine.arch}" if self.report.compiled else "not compiled"
             raise Rejected("unchecked", f"{done}; CUDA needs a GPU to be checked")
+        if not station.gpu and self.spec.input_bytes(cases.least(self.spec)) > MOST_INTERPRETED_BYTES:
+            why = "the op's fixed sizes are too large for the interpreter"
+            raise Rejected("unchecked", f"compiled for {station.machine.arch}; {why}")
         with self.step("wait", "starting"):
             self.cleanup.enter_context(station.locked())
             session = Session(station, job.timeout, job.memory_gb)

@@ -1,4 +1,4 @@
-"""Calls a user's function on their examples, and tests a spec against its own reference."""
+"""Calls a user's function on their examples."""
 
 import inspect
 from collections.abc import Callable
@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 
-from evaluator import cases
 from evaluator.errors import InputError
-from evaluator.op import Op
-from evaluator.records import Examples, Observation, Observed, Seen, SpecTest
-from evaluator.worker.checks import same_bits, strike_impostors
-from evaluator.worker.station import Station
+from evaluator.records import Examples, Observation, Observed, Seen
+from evaluator.worker.checks import same_bits
 
 
 def observe(examples: Examples) -> Observation:
@@ -90,20 +87,3 @@ def generator_states() -> list[torch.Tensor]:
 def is_close(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Atomic sums differ between runs by rounding, which is not randomness."""
     return one.is_floating_point() and torch.allclose(one.double(), other.double(), 0.02, 1e-3, equal_nan=True)
-
-
-def test_spec(station: Station, op: Op) -> SpecTest:
-    """Raises if the reference fails on a case that the spec allows."""
-    oracle, spec = station.oracle(op), op.spec
-    planned, exact = cases.cases(spec, seed=0, gpu=False), True
-    shapes: dict[str, list[torch.Size]] = {}
-    with station.locked():
-        for case in planned:
-            tensors = oracle.inputs(case, seed=0)
-            expected = oracle.expected(case, tensors)
-            strike_impostors(oracle, tensors, expected)
-            exact &= expected.exact is not None
-            found = [result.shape for result in expected.native.values()]
-            if shapes.setdefault(spec.label(case.point), found) != found:
-                return SpecTest(cases=len(shapes), shape_depends_on_values=True)
-    return SpecTest(cases=len(planned), in_float64=exact, weak_spec=oracle.weakness)

@@ -15,6 +15,7 @@ from evaluator.runtime.launch import CompileError, NoToolkit
 
 MAX_REASON = 2000
 WANTS_GPU = re.compile(r"cuda|nvidia|\bgpu\b|active drivers?|SimpleNamespace", re.IGNORECASE)
+BUILD_FAILED = re.compile(r"Error building extension|ninja exited with status")
 MISSING_HEADER = re.compile(r"^(/\S+?):[\d:]+ fatal error: (\S+): No such file", re.MULTILINE)
 KEEPS_BINARY = re.compile(r"(=|return) *[\w.]+(\[.+\]|\.warmup|\.run)\(")  # without a GPU, a launch returns None
 
@@ -87,7 +88,7 @@ def rejection(error: BaseException, folder: Path, loading: bool = False) -> Reje
         text = f"{error.filename}:{error.lineno}: {error.msg}\n    {(error.text or '').strip()}"
     elif isinstance(error, CompilationError):
         text = triton_message(error, folder)
-    elif isinstance(error, CompileError) or "Error building extension" in said:
+    elif isinstance(error, CompileError) or BUILD_FAILED.search(said):
         text = compiler_lines(str(error))
     elif loading or isinstance(error, OutOfResources | PTXASError) or "PassManager::run failed" in said:
         text = place(error, folder) + said
@@ -116,6 +117,6 @@ def blamed(folder: Path, gpu: bool = True, loading: bool = False) -> Iterator[No
         raise
     except BaseException as error:
         found = rejection(error, folder, loading)
-        if not gpu and "Error building extension" not in str(error) and wants_gpu(error, folder):
+        if not gpu and not BUILD_FAILED.search(str(error)) and wants_gpu(error, folder):
             found = Rejected("unchecked", f"the candidate needs a GPU to run: {found.reason}")
         raise found from error

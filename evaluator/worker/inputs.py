@@ -1,20 +1,24 @@
 """Makes the tensors of a case."""
 
+import base64
+import functools
 import inspect
 import math
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from evaluator.cases import Case
 from evaluator.errors import InputError
+from evaluator.op import Op
 from evaluator.runtime.signature import Point, value
 from evaluator.spec import Spec
 
 Tensors = dict[str, torch.Tensor]
-Maker = Callable[..., Tensors] | None  # the reference's `inputs`, if it has one
+Maker = Callable[[Point], Tensors]  # gives the inputs that are built or recorded, and not drawn
 
 
 def arguments(spec: Spec, case: Case, tensors: Mapping[str, Any]) -> list[Any]:
@@ -34,8 +38,8 @@ def reseed(seed: int, label: str, device: torch.device) -> None:
         each.manual_seed(zlib.crc32(f"{seed} {label}".encode()))  # the CPU's generator reads only 32 bits
 
 
-def built(spec: Spec, maker: Maker, point: Point, device: torch.device) -> Tensors:
-    """The inputs that the reference builds itself. It is given those names that it asks for."""
+def built(spec: Spec, maker: Callable[..., Tensors] | None, point: Point, device: torch.device) -> Tensors:
+    """What the reference's `inputs` builds. It is given those names that it asks for."""
     if maker is None:
         return {}
     names = spec.names(point) | {name: getattr(torch, point[name]) for name in spec.dtypes} | {"device": device}
@@ -48,6 +52,22 @@ def built(spec: Spec, maker: Maker, point: Point, device: torch.device) -> Tenso
         if tuple(tensor.shape) != spec.shape(name, point):
             raise InputError(f"`inputs` made {name} of {list(tensor.shape)}, not {list(spec.shape(name, point))}")
     return {name: t.to(device, getattr(torch, spec.dtype(name, point))).contiguous() for name, t in tensors.items()}
+
+
+def recorded(op: Op, point: Point, device: torch.device) -> Tensors:
+    spec, tensors = op.spec, {}
+    for name, place in spec.recorded.get(spec.label(point), {}).items():
+        file, _, key = place.partition(":")
+        tensor = opened(op.blobs[file]).get(key)
+        if tensor is None or tuple(tensor.shape) != spec.shape(name, point):
+            raise InputError(f"blobs/{file} has no {key!r} of {list(spec.shape(name, point))}")
+        tensors[name] = tensor.to(device, getattr(torch, spec.dtype(name, point)), copy=True)
+    return tensors
+
+
+@functools.lru_cache(maxsize=128)
+def opened(blob: str) -> Tensors:
+    return safetensors.torch.load(base64.b64decode(blob))
 
 
 def plain(spec: Spec, name: str, point: Point, device: torch.device, extra: int = 0) -> torch.Tensor:
@@ -64,7 +84,7 @@ def plain(spec: Spec, name: str, point: Point, device: torch.device, extra: int 
 
 def make(spec: Spec, maker: Maker, case: Case, seed: int, device: torch.device) -> Tensors:
     reseed(seed, case.label(spec), device)
-    tensors = built(spec, maker, case.point, device)
+    tensors = maker(case.point)
     for name in spec.tensors:
         if name not in tensors:
             tensors[name] = plain(spec, name, case.point, device).view(spec.shape(name, case.point))

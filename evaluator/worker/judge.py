@@ -14,13 +14,15 @@ from pydantic import BaseModel
 from evaluator.channel import Channel
 from evaluator.errors import InputError, MachineError
 from evaluator.op import Op
-from evaluator.records import Examples, Job, Race, Setup
+from evaluator.records import Examples, Job, Problem, Race, Sampling, Setup
 from evaluator.worker import sanitizer
 from evaluator.worker.evaluation import Evaluating, start_builds
-from evaluator.worker.examples import observe, test_spec
+from evaluator.worker.examples import observe
 from evaluator.worker.faults import TooLarge
+from evaluator.worker.problems import study
 from evaluator.worker.race import run_race
 from evaluator.worker.session import Session
+from evaluator.worker.spec_tests import sample, test_spec
 from evaluator.worker.station import Station
 
 
@@ -51,6 +53,10 @@ def serve(station: Station, what: str, about: Any) -> BaseModel | None:
         return observe(Examples.model_validate(about))
     if what == "test_spec":
         return test_spec(station, Op.model_validate(about))
+    if what == "study":
+        return study(Problem.model_validate(about), station.machine)
+    if what == "sample":
+        return sample(station, Sampling.model_validate(about))
     if what == "evaluate":
         return Evaluating(station, Job.model_validate(about)).run()
     start_builds(station, Job.model_validate(about))

@@ -16,6 +16,7 @@ from evaluator.errors import MachineError
 from evaluator.records import Contest, Job, Times, Timing
 from evaluator.runtime.signature import Point
 from evaluator.worker.checks import Checks
+from evaluator.worker.compare import largest_difference
 from evaluator.worker.faults import Rejected, TooLarge
 from evaluator.worker.inputs import arguments
 from evaluator.worker.pools import DRAWS, Pool, make_pools
@@ -48,6 +49,7 @@ class Staged:
     gpu: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     host: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     launches: dict[str, int] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
 
     def next_draw(self) -> int:
         self.used += 1
@@ -95,8 +97,8 @@ class Measurement:
         if key not in self.station.facts:
             with FlopCounterMode(display=False) as counter:
                 results = self.oracle.native(case, {name: pool.draw(0) for name, pool in pools.items()})
-            read, written = self.spec.input_bytes(case.point), sum(tensor.nbytes for tensor in results.values())
-            floor = self.station.floor(read, written, counter.get_total_flops())
+            read, written = self.spec.read_bytes(case.point), sum(tensor.nbytes for tensor in results.values())
+            floor = self.station.roofline.floor(read, written, counter.get_total_flops())
             strides = [list(results[name].stride()) for name in self.spec.returns]
             self.station.facts[key] = Facts(strides, floor, read + written)
         return self.station.facts[key]
@@ -138,7 +140,11 @@ class Measurement:
             (slots,) = self.session.slots(expected.native)
             with self.checks.at(staged.case, ", in a timed call"):
                 self.session.ask("fetch", key=key, draw=draw, slots=slots)
-                self.checks.wrong_values(self.session.views(slots), expected)
+                relative = self.checks.wrong_values(results := self.session.views(slots), expected)
+            if not staged.errors:
+                right = expected.exact or expected.native
+                absolute = max(largest_difference(results[name], right[name]) for name in right)
+                staged.errors = {"absolute_error": float(f"{absolute:.3g}"), "relative_error": float(f"{relative:.3g}")}
 
     def times(self, staged: Staged, name: str) -> Times:
         gpu = staged.gpu[name]
@@ -228,4 +234,5 @@ def timing(measurement: Measurement, staged: Staged, job: Job) -> Timing:
         speedup=speedup(staged, job),
         pairs=len(staged.gpu[champion]),
         floor=round(staged.facts.floor, 3),
+        **staged.errors,
     )

@@ -1,6 +1,7 @@
 """The expected results: the reference in its own types, and again with every float as float64."""
 
 import contextlib
+import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
@@ -14,6 +15,7 @@ from evaluator.cases import Case
 from evaluator.errors import InputError
 from evaluator.op import Op
 from evaluator.runtime.results import as_list
+from evaluator.runtime.signature import Point
 from evaluator.worker import inputs
 from evaluator.worker.inputs import Tensors
 
@@ -49,9 +51,10 @@ class Oracle:
     def __init__(self, op: Op, device: torch.device) -> None:
         self.op, self.spec, self.device = op, op.spec, device
         self.module = ModuleType("reference")
+        path = f"ops/{op.name}/reference.py"
+        linecache.cache[path] = (0, None, op.reference.splitlines(keepends=True), path)  # for a reference in Triton
         with self.users_fault("when it is imported"):
-            exec(compile(op.reference, f"ops/{op.name}/reference.py", "exec"), self.module.__dict__)
-        self.maker = getattr(self.module, "inputs", None)
+            exec(compile(op.reference, path, "exec"), self.module.__dict__)
         self.written = [name for name, arg in self.spec.tensors.items() if arg.in_place]
         self.widen = self.spec.tolerance.factor if self.spec.tolerance else 1
         self.impostors = {"zeros", "the unchanged input", "a result that is 1% off"}  # those not yet refused
@@ -71,6 +74,10 @@ class Oracle:
                 f"ops/{self.op.name}/reference.py fails {when}: {type(error).__name__}: {error}\n"
                 "Correct it, or narrow the spec to the inputs that it takes."
             ) from None
+
+    def maker(self, point: Point) -> Tensors:
+        built = inputs.built(self.spec, getattr(self.module, "inputs", None), point, self.device)
+        return built | inputs.recorded(self.op, point, self.device)
 
     def inputs(self, case: Case, seed: int) -> Tensors:
         with self.users_fault(f"to build inputs for {case.label(self.spec)}"):

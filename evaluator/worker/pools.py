@@ -32,7 +32,7 @@ class Pool:
 
 def make_pools(spec: Spec, maker: inputs.Maker, point: Point, seed: int, device: torch.device) -> dict[str, Pool]:
     inputs.reseed(seed, f"timed {spec.label(point)}", device)
-    builds = [inputs.built(spec, maker, point, device) for _ in range(BUILDS)]
+    builds = [maker(point) for _ in range(BUILDS)]
 
     def pool(name: str) -> Pool:
         shape = list(spec.shape(name, point))

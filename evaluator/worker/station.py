@@ -1,15 +1,13 @@
-"""The machine as the judge holds it: the GPU and its lock, the roofline's rates, the mailbox and the builds."""
+"""The machine as the judge holds it: the GPU and its lock, the roofline, the mailbox and the builds."""
 
 import contextlib
 import fcntl
-import itertools
 import os
 import platform
 import re
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +20,7 @@ from evaluator.worker.builds import Builds
 from evaluator.worker.child import Forks
 from evaluator.worker.mailbox import Owned
 from evaluator.worker.oracle import Oracle
+from evaluator.worker.roofline import Roofline
 
 
 def describe(target: str) -> Machine:
@@ -43,15 +42,6 @@ def describe(target: str) -> Machine:
     )
 
 
-def best_microseconds(work: Callable[[], Any]) -> float:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-    for event in events:
-        work()
-        event.record()
-    torch.cuda.synchronize()
-    return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) * 1000
-
-
 class Station:
     def __init__(
         self, control: socket.socket, root: Path, settings: dict[str, Any], say: Callable[[str], None]
@@ -67,9 +57,10 @@ class Station:
         self.proven = False  # whether a runner has started under the protections that are wanted
         self.oracles: dict[str, Oracle] = {}
         self.facts: dict[tuple[str, str], Any] = {}  # by op and workload
+        self.roofline = Roofline(self.machine)
         if self.gpu:
             with self.locked():
-                _ = self.copy_rate
+                _ = self.roofline.copy_rate
 
     def oracle(self, op: Op) -> Oracle:
         if (key := op.hash) not in self.oracles:
@@ -103,21 +94,3 @@ class Station:
             if len(self.mailbox.memory) > self.machine.memory_bytes / 40:
                 self.mailbox.trim(everything=True)
             os.close(descriptor)
-
-    @cached_property
-    def copy_rate(self) -> float:
-        """Bytes read and written a microsecond."""
-        source = torch.randn(2 * self.machine.l2_bytes + 2**24, device=self.device)
-        target = torch.empty_like(source)
-        return 2 * source.nbytes / best_microseconds(lambda: target.copy_(source))
-
-    @cached_property
-    def matrix_rate(self) -> float:
-        """Operations a microsecond, in float16."""
-        square = torch.randn(4096, 4096, dtype=torch.float16, device=self.device)
-        return 2 * 4096**3 / best_microseconds(lambda: square @ square)
-
-    def floor(self, read: int, written: int, operations: int) -> float:
-        """The roofline, in microseconds. Writes that L2 can hold need not reach memory before a call ends."""
-        moving = (read + max(0, written - self.machine.l2_bytes)) / self.copy_rate
-        return max(moving, operations / self.matrix_rate if operations else 0)

@@ -24,7 +24,7 @@ def test_an_extension_builds_after_a_build_that_was_killed(executor):
     job, parent = Job(op=op, candidate=candidate, seed=1), psutil.Process(executor.process.pid)
     with ThreadPoolExecutor(1) as beside:
         first = beside.submit(executor.evaluate, job)
-        while not (locks := list(Path(parent.cwd()).glob("build-*/out/lock"))):
+        while not (locks := list(Path(parent.cwd()).glob("build-*/out/*/lock"))):
             assert not first.done(), first.result().reason
             time.sleep(0.05)
         for child in parent.children():

@@ -1,0 +1,1 @@
+"""The field's formats: FlashInfer Trace, SOL-ExecBench and KernelBench."""

@@ -1,0 +1,118 @@
+"""What is read of FlashInfer Trace's files, old and new, and of SOL-ExecBench's, which extend them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, StrictFloat, StrictInt, model_validator
+
+from agent.formats.files import Lenient
+from evaluator import dtype_name, identifier
+
+Lower = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
+Name = Annotated[str, AfterValidator(identifier)]
+
+
+def any_dtype(text: str) -> str:
+    name = text.removeprefix("torch.")
+    return name if name.startswith(("float4", "int4", "uint4")) else dtype_name(name)
+
+
+class Axis(Lenient):
+    type: Annotated[Literal["const", "var", "expr"], Lower]
+    value: int | None = Field(default=None, ge=0)
+    expression: str | None = None
+
+    @model_validator(mode="after")
+    def is_whole(self) -> Self:
+        if (self.type == "const" and self.value is None) or (self.type == "expr" and not self.expression):
+            raise ValueError("a const axis needs a `value`, and an expr axis an `expression`")
+        return self
+
+
+class Tensor(Lenient):
+    shape: list[int | str] | None  # None is a Python scalar
+    dtype: Annotated[str, Lower, AfterValidator(any_dtype)]
+
+
+class Definition(Lenient):
+    name: str = Field(min_length=1)
+    op_type: Annotated[str, Lower] = ""
+    description: str = ""
+    axes: dict[Name, Axis]
+    inputs: dict[Name, Tensor]
+    outputs: dict[Name, Tensor]
+    reference: str
+    constraints: list[str] = Field(default_factory=list)
+    custom_inputs_entrypoint: Name | None = None
+
+    @classmethod
+    def renamed(cls, data: dict[str, Any]) -> Any:
+        return {"op_type": data.get("type", "")} | data
+
+    @model_validator(mode="after")
+    def names_its_axes(self) -> Self:
+        for name, tensor in (self.inputs | self.outputs).items():
+            if strays := [dim for dim in tensor.shape or [] if dim not in self.axes and not str(dim).isdecimal()]:
+                raise ValueError(f"the shape of {name} names {strays[0]!r}, which is not among the axes")
+        return self
+
+
+class Input(Lenient):
+    type: Annotated[Literal["random", "scalar", "safetensors", "custom"], Lower]
+    value: StrictBool | StrictInt | StrictFloat | None = None
+    path: str = ""
+    tensor_key: str = ""
+
+    @model_validator(mode="after")
+    def is_whole(self) -> Self:
+        if self.type == "scalar" and self.value is None:
+            raise ValueError("a scalar needs a `value`")
+        if self.type == "safetensors" and not (self.path and self.tensor_key):
+            raise ValueError("a safetensors input needs a `path` and a `tensor_key`")
+        return self
+
+
+class Workload(Lenient):
+    axes: dict[str, Annotated[int, Field(ge=0)]]
+    inputs: dict[str, Input] = Field(default_factory=dict)
+    tolerance: Any = None
+
+
+class Line(Lenient):
+    """Of a workload file: a trace, or in SOL-ExecBench the bare workload."""
+
+    definition: str | None = None
+    workload: Workload
+
+    @classmethod
+    def renamed(cls, data: dict[str, Any]) -> Any:
+        return data if "workload" in data else {"workload": data}
+
+
+class Source(Lenient):
+    path: str
+    content: str
+
+
+class Options(Lenient):
+    cuda_cflags: list[str] = Field(default_factory=list)
+    ld_flags: list[str] = Field(default_factory=list)
+
+
+class Build(Lenient):
+    languages: list[Annotated[str, Lower]] = Field(min_length=1)
+    entry_point: str = Field(pattern=r"^[^:]+(::[A-Za-z_]\w*)?$")
+    destination_passing_style: bool | None = None
+    compile_options: Options = Options()
+
+    @classmethod
+    def renamed(cls, data: dict[str, Any]) -> Any:
+        return {"languages": [data["language"]]} | data if "language" in data else data
+
+
+class Solution(Lenient):
+    name: str = ""
+    definition: str = ""
+    author: str = ""
+    description: str = ""
+    spec: Build
+    sources: list[Source] = Field(min_length=1)

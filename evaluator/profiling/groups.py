@@ -1,0 +1,142 @@
+"""Groups of recorded calls that one kernel could replace: small modules, and chains of light operations."""
+
+import contextlib
+import functools
+import keyword
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import resolve_name
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
+
+from evaluator.profiling.recorder import Call, Frame, Value
+
+HEAVY = re.compile(r"attention|linear|matmul|conv|mm$")  # where counting its operations fails
+FLOPS: dict[str, int] = {}
+
+
+def flops(call: Call) -> int:
+    args, kwargs = tree_map_only(Value, lambda value: (value.shape, value.dtype), (call.args, call.kwargs))
+    if (key := f"{call.function} {args} {kwargs}") not in FLOPS:
+        FLOPS[key] = int(bool(HEAVY.search(short_name(call))))
+        with contextlib.suppress(Exception), FlopCounterMode(display=False) as counter:  # not all run without values
+            args, kwargs = tree_map_only(Value, hollow, (call.args, call.kwargs))
+            call.function(*args, **kwargs)
+            FLOPS[key] = counter.get_total_flops()
+    return FLOPS[key]
+
+
+def hollow(value: Value) -> torch.Tensor:
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+
+def short_name(call: Call) -> str:
+    return (
+        (resolve_name(call.function) or call.function.__name__).removesuffix(".__get__").rpartition(".")[2].strip("_")
+    )
+
+
+def chains(calls: list[Call]) -> list[list[Call]]:
+    """Light calls of one owner that feed each other, with no other call on any path between them."""
+    level: dict[Call, int] = {}
+    leader: dict[Call, Call] = {}
+
+    def find(call: Call) -> Call:
+        while leader[call] is not call:
+            leader[call] = leader[leader[call]]
+            call = leader[call]
+        return call
+
+    for call in calls:
+        producers = [value.producer for value in call.inputs if value.producer]
+        joins = {each: each.owner is call.owner and not flops(each) and not flops(call) for each in producers}
+        level[call] = max((level[each] + (not joins[each]) for each in producers), default=0)
+        leader[call] = call
+        for each in producers:
+            if joins[each] and level[each] == level[call]:
+                leader[find(each)] = call
+    found = defaultdict(list)
+    for call in calls:
+        found[find(call)].append(call)
+    return list(found.values())
+
+
+@dataclass
+class Group:
+    frame: Frame
+    calls: list[Call]
+    integers: list[int] = field(default_factory=list)  # those in `skeleton`, which may be sizes
+    problem: str | None = None
+
+    @functools.cached_property
+    def inputs(self) -> list[Value]:
+        inside = set(self.calls)
+        return list(dict.fromkeys(each for call in self.calls for each in call.inputs if each.producer not in inside))
+
+    @functools.cached_property
+    def outputs(self) -> list[Value]:
+        inside, made = set(self.calls), [value for call in self.calls for value in call.outputs]
+        used = [value for value in made if value in self.frame.returned or not inside.issuperset(value.users)]
+        return used or self.calls[-1].outputs
+
+    @property
+    def microseconds(self) -> float:
+        return sum(call.microseconds for call in self.calls)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        names: list[str] = []
+        for at, value in enumerate(self.inputs):
+            name = re.sub(r"\W", "_", self.frame.names.get(value) or value.name, flags=re.ASCII)
+            usable = re.match(r"(?!t\d+$)[A-Za-z]", name) and not keyword.iskeyword(name)
+            names.append(name if usable and name not in (*names, "torch", "run") else f"x{at}")
+        return names
+
+    @functools.cached_property
+    def skeleton(self) -> str:
+        """The body of a function that makes these calls. Inputs are {i[0]} and so on, and integers {n[0]}."""
+        names = {value: f"{{i[{at}]}}" for at, value in enumerate(self.inputs)}
+        lines = []
+        for call in self.calls:
+            text = self.spelled_call(call, names)
+            if call.written:
+                names[call.outputs[0]] = names[call.written]
+            else:
+                names |= {value: f"t{len(names) + at - len(self.inputs)}" for at, value in enumerate(call.outputs)}
+                text = f"{', '.join(names[value] for value in call.outputs)} = {text}"
+            lines.append(f"    {text}\n")
+        return "".join(lines) + f"    return {', '.join(names[value] for value in self.outputs)}\n"
+
+    def spelled_call(self, call: Call, names: dict[Value, str]) -> str:
+        name = resolve_name(call.function) or ""
+        if not name:
+            self.problem = f"it calls {call.function}, which is not one of PyTorch's own functions"
+        parts = [self.spelled(arg, names) for arg in call.args]
+        parts += [f"{key}={self.spelled(arg, names)}" for key, arg in call.kwargs.items()]
+        if name.startswith("torch.Tensor."):
+            name = parts.pop(0) + name.removeprefix("torch.Tensor")
+        return name.removesuffix(".__get__") if name.endswith(".__get__") else f"{name}({', '.join(parts)})"
+
+    def spelled(self, item: Any, names: dict[Value, str]) -> str:
+        if isinstance(item, Value):
+            return names[item]
+        if type(item) is int:
+            self.integers.append(item)
+            return f"{{n[{len(self.integers) - 1}]}}"
+        if isinstance(item, slice):
+            return f"slice{self.spelled((item.start, item.stop, item.step), names)}"
+        if isinstance(item, tuple | list):
+            text = ", ".join(self.spelled(each, names) for each in item)
+            return f"[{text}]" if isinstance(item, list) else f"({text}{',' * (len(item) == 1)})"
+        if isinstance(item, torch.device) or item in ("cuda", "cpu"):
+            return "{i[0]}.device"
+        if isinstance(item, float) and not math.isfinite(item):
+            return f'float("{item}")'
+        if not isinstance(item, float | bool | str | torch.dtype | torch.memory_format | None) and item is not ...:
+            self.problem = f"it passes a {type(item).__name__} to PyTorch"
+        return repr(item).replace("{", "{{").replace("}", "}}")
