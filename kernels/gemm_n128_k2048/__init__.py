@@ -10,6 +10,7 @@ from torch.autograd import forward_ad as _forward_ad
 from . import reference as _reference
 from ._runtime import custom_op as _custom_op
 from ._runtime import dispatch as _dispatch
+from ._runtime import swap as _swap
 
 _dispatcher = _dispatch.Dispatcher(Path(__file__).parent, _reference.run, _reference.run)
 _plans = _dispatcher.plans
@@ -61,6 +62,11 @@ def _traced(A: Any, B: Any) -> Any:
     if _dispatch.REFERENCE_ONLY or not A.is_cuda or _needs_gradient(A, B):
         return _reference.run(A, B)
     return custom_op(A, B)
+
+
+def swap(model: torch.nn.Module) -> _swap.Swapped:
+    """Call gemm_n128_k2048 wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    return _swap.swap(model, _dispatcher, gemm_n128_k2048)
 
 
 custom_op = _custom_op.register("kernelyard", _dispatcher, _eager)
