@@ -10,6 +10,7 @@ from torch.autograd import forward_ad as _forward_ad
 from . import reference as _reference
 from ._runtime import custom_op as _custom_op
 from ._runtime import dispatch as _dispatch
+from ._runtime import swap as _swap
 
 if TYPE_CHECKING:
     from ..renorm_ import renorm_ as renorm_
@@ -74,6 +75,11 @@ def _traced(input: Any, p: Any, dim: Any, maxnorm: Any) -> Any:
     if _dispatch.REFERENCE_ONLY or not input.is_cuda or _needs_gradient(input):
         return _reference.run(input, p, dim, maxnorm)
     return custom_op(input, p, dim, maxnorm)
+
+
+def swap(model: torch.nn.Module) -> _swap.Swapped:
+    """Call renorm wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    return _swap.swap(model, _dispatcher, renorm)
 
 
 custom_op = _custom_op.register("kernelyard", _dispatcher, _eager)
