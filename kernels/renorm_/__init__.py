@@ -9,6 +9,7 @@ from torch.autograd import forward_ad as _forward_ad
 from . import reference as _reference
 from ._runtime import custom_op as _custom_op
 from ._runtime import dispatch as _dispatch
+from ._runtime import swap as _swap
 
 _dispatcher = _dispatch.Dispatcher(Path(__file__).parent, _reference.run, _reference.run)
 _plans = _dispatcher.plans
@@ -72,6 +73,11 @@ def _traced(input: Any, p: Any, dim: Any, maxnorm: Any) -> Any:
         return _reference.run(input, p, dim, maxnorm)
     custom_op(input, p, dim, maxnorm)
     return input
+
+
+def swap(model: torch.nn.Module) -> _swap.Swapped:
+    """Call renorm_ wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    return _swap.swap(model, _dispatcher, renorm_)
 
 
 custom_op = _custom_op.register("kernelyard", _dispatcher, _eager)
