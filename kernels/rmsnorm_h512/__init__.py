@@ -10,6 +10,7 @@ from torch.autograd import forward_ad as _forward_ad
 from . import reference as _reference
 from ._runtime import custom_op as _custom_op
 from ._runtime import dispatch as _dispatch
+from ._runtime import swap as _swap
 
 _dispatcher = _dispatch.Dispatcher(Path(__file__).parent, _reference.run, _reference.library)
 _plans = _dispatcher.plans
@@ -61,6 +62,11 @@ def _traced(hidden_states: Any, weight: Any) -> Any:
     if _dispatch.REFERENCE_ONLY or not hidden_states.is_cuda or _needs_gradient(hidden_states, weight):
         return _reference.run(hidden_states, weight)
     return custom_op(hidden_states, weight)
+
+
+def swap(model: torch.nn.Module) -> _swap.Swapped:
+    """Call rmsnorm_h512 wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    return _swap.swap(model, _dispatcher, rmsnorm_h512)
 
 
 custom_op = _custom_op.register("kernelyard", _dispatcher, _eager)
