@@ -10,6 +10,7 @@ from torch.autograd import forward_ad as _forward_ad
 from . import reference as _reference
 from ._runtime import custom_op as _custom_op
 from ._runtime import dispatch as _dispatch
+from ._runtime import swap as _swap
 
 _dispatcher = _dispatch.Dispatcher(Path(__file__).parent, _reference.run, _reference.run)
 _plans = _dispatcher.plans
@@ -70,6 +71,11 @@ def _traced(x: Any, cos: Any, sin: Any, seq_len: Any) -> Any:
     if _dispatch.REFERENCE_ONLY or not x.is_cuda or _needs_gradient(x, cos, sin):
         return _reference.run(x, cos, sin, seq_len)
     return custom_op(x, cos, sin, seq_len)
+
+
+def swap(model: torch.nn.Module) -> _swap.Swapped:
+    """Call rope wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    return _swap.swap(model, _dispatcher, rope)
 
 
 custom_op = _custom_op.register("kernelyard", _dispatcher, _eager)
