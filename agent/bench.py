@@ -32,6 +32,7 @@ class Bench(BaseModel):
     speedups: dict[str, float]  # geometric means, by rival
     over_best: float
     worst: float
+    weighted: float | None = None  # over the best rival, on the sum of all calls; where the spec counts them
     absent: dict[str, str]
 
 
@@ -85,7 +86,8 @@ def bench(workspace: Workspace, op: Op, against: dict[str, Candidate], executor:
         rows.append(row)
     if not rows:
         raise MachineError(f"no workload of {op.name} fits this card")
-    mean = statistics.geometric_mean
+    mean, calls = statistics.geometric_mean, op.spec.calls
+    ours = [calls[row.workload] * row.times[OURS].mean for row in rows]
     return Bench(
         op=op.name,
         machine=standings.machine,
@@ -94,5 +96,6 @@ def bench(workspace: Workspace, op: Op, against: dict[str, Candidate], executor:
         speedups={name: mean(row.times[name].mean / row.times[OURS].mean for row in rows) for name in rivals},
         over_best=mean(row.speedup for row in rows),
         worst=min(row.speedup for row in rows),
+        weighted=statistics.fmean([row.speedup for row in rows], ours) if set(calls.values()) != {1} else None,
         absent=standings.absent,
     )

@@ -76,7 +76,8 @@ class History:
         return {
             **{f"candidates/{self.op}/{iteration.folder}/{name}": text for name, text in sources.items()},
             f"history/{self.op}/{iteration.folder}.json": iteration.model_dump_json(indent=1) + "\n",
-            f"history/{self.op}/LOG.md": before + logbook.log_entry(iteration),
+            f"history/{self.op}/LOG.md": before
+            + logbook.log_entry(iteration, self.get(None) if self.paths() else None),
             **kernels,
         }
 

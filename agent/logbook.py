@@ -6,6 +6,8 @@ import textwrap
 from agent.record import Iteration
 
 WIDTH = 110
+SPEC_CHANGED = "The spec changed here. The figures above do not compare with those below."
+OUTDATED = "Judged under an earlier spec: its figures no longer compare."
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -41,14 +43,15 @@ def summary(iteration: Iteration) -> str:
     return "\n".join([headline(iteration), *(f"         {line}" for line in notes(iteration))])
 
 
-def log_entry(iteration: Iteration) -> str:
+def log_entry(iteration: Iteration, previous: Iteration | None = None) -> str:
     """Indented, so that Markdown shows it as it is, whatever a model wrote."""
-    return "\n" + textwrap.indent(summary(iteration), "    ") + "\n"
+    changed = previous is not None and previous.spec_hash != iteration.spec_hash
+    return f"\n{SPEC_CHANGED}\n" * changed + "\n" + textwrap.indent(summary(iteration), "    ") + "\n"
 
 
 def log_page(op: str, iterations: list[Iteration]) -> str:
     return f"# {op}\n\nEvery iteration, oldest first. `agent show --op {op} N` has the rest of one.\n" + "".join(
-        map(log_entry, iterations)
+        map(log_entry, iterations, [None, *iterations])
     )
 
 

@@ -98,4 +98,5 @@ def bench_page(bench: Bench) -> str:
     rows.append(["host us, smallest size", "", *(f"{smallest.times[name].host:.1f}" for name in names), "", ""])
     lines = [f"{bench.op}: GPU microseconds by {bench.timer}; {machine_line(bench.machine)}"]
     lines.append(table(["workload", "route", *names, "over best rival", "of copy's rate"], rows, left=2))
+    lines += [f"Weighted by calls: {bench.weighted:.2f}x the best rival."] if bench.weighted else []
     return "\n".join(lines + [f"{name} is left out: {why}" for name, why in bench.absent.items()])

@@ -13,7 +13,7 @@ from agent.context import gather
 from agent.history import History
 from agent.loop import Campaign
 from agent.prompt import render, template_folders
-from agent.proposers.base import Proposal
+from agent.proposers.base import Proposal, from_sources
 from agent.proposers.tuner import Tuner
 from agent.routes import all_routes, current_routes
 from evaluator import InputError, candidate_from
@@ -221,3 +221,15 @@ def test_generated_files_pass_the_linter(workspace):
     lint = [sys.executable, "-m", "ruff", "check", "--config", ROOT / "pyproject.toml"]
     done = subprocess.run([*lint, *workspace.root.glob("kernels/*/__init__.py")], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_a_changed_spec_keeps_its_history_and_marks_the_earlier_figures(tmp_path):
+    workspace = make_workspace(tmp_path / "acme")
+    spec = workspace.root / "ops/twice/spec.toml"
+    for _ in range(2):
+        campaign = Campaign(workspace, workspace.op("twice"), ScriptedExecutor(), lambda text: None)
+        campaign.run(from_sources(candidate_from({"kernel.py": costing(KERNEL, "5")}), "test"))
+        spec.write_text(spec.read_text().replace("4096", "8192"))
+    assert [each["outdated"] for each in logged(workspace.root)] == [True, False]
+    assert "no longer compare" in agent(workspace.root, "show", "--op", "twice", "1").stdout
+    assert (workspace.root / "history/twice/LOG.md").read_text().count("The spec changed here") == 1

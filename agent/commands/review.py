@@ -1,5 +1,6 @@
 """log, show and diff."""
 
+import contextlib
 import json
 import re
 from typing import Annotated
@@ -27,6 +28,12 @@ def history_of(op: str) -> History:
     return History(workspace, workspace.known(op, also=recorded_ops(workspace)))
 
 
+def spec_now(op: str) -> str | None:
+    with contextlib.suppress(InputError):  # a history outlives its op
+        return find_workspace().op(op).hash
+    return None
+
+
 def number(text: str | None) -> int | None:
     if text is not None and not re.fullmatch(r"(iter-)?\d{1,9}", text):
         raise InputError(f"{text!r} names no iteration; give its number, such as 7 or iter-7")
@@ -36,17 +43,26 @@ def number(text: str | None) -> int | None:
 def log(op: Annotated[str | None, typer.Option("--op", help="Only this op.")] = None, as_json: AsJson = False) -> None:
     """List the iterations, oldest first."""
     histories = [history_of(name) for name in ([op] if op is not None else recorded_ops(find_workspace()))]
+    specs = {history.op: spec_now(history.op) for history in histories}
     if as_json:
         iterations = [each for history in histories for each in history.all()]
         for each in iterations if op else sorted(iterations, key=lambda each: each.time):
-            show(json.dumps(each.model_dump(mode="json", exclude=BULKY) | {"gpu": each.gpu}))
+            show(
+                json.dumps(
+                    each.model_dump(mode="json", exclude=BULKY)
+                    | {"gpu": each.gpu, "outdated": each.spec_hash != specs[each.op]}
+                )
+            )
     elif not any(history.paths() for history in histories):
         show(f"No iterations yet. Start with `agent iterate --op {op or 'OP'}`.")
     else:
         for history in histories:
             show(history.op)
             for each in history.all():
-                show(logbook.summary(each), each.verdict)
+                show(
+                    logbook.summary(each) + f"\n         {logbook.OUTDATED}" * (each.spec_hash != specs[each.op]),
+                    each.verdict,
+                )
 
 
 def show_iteration(
@@ -56,7 +72,8 @@ def show_iteration(
 ) -> None:
     """Show one iteration, workload by workload. The default is the latest."""
     found = history_of(op).get(number(iteration))
-    show(found.model_dump_json() if as_json else views.iteration_page(found), None if as_json else found.verdict)
+    page = views.iteration_page(found) + f"\n\n{logbook.OUTDATED}" * (found.spec_hash != spec_now(op))
+    show(found.model_dump_json() if as_json else page, None if as_json else found.verdict)
 
 
 def diff(op: OpName, first: Number = None, second: Number = None) -> None:

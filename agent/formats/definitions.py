@@ -14,7 +14,8 @@ from evaluator import ITEM_BYTES, InputError, value
 
 NAME = re.compile(r"[A-Za-z_]\w*")
 ENDS_AT = re.compile(r"(\w+) *== *(\w+)\[-1\](?:\.item\(\))?")
-DERIVED = re.compile(r"(\w+) *== *(\w+ *[-+*] *\d+)")
+DERIVED = re.compile(r"(\w+) *== *(\w+ *(?:[-+*]|//) *\d+|\d+ *\* *\w+)")
+BUILDS_INPUTS = re.compile(r"^def inputs\([^)]*\bdevice\b", re.MULTILINE)  # as an op that was exported does
 # What the integers of FlashInfer's paged caches index, which its definitions say only in words.
 RANGES = {
     "kv_indices": (0, "num_pages"),
@@ -56,7 +57,7 @@ def axes_of(definition: Definition) -> Axes:
         ends, derived = ENDS_AT.fullmatch(constraint), DERIVED.fullmatch(constraint)
         if ends and ends[1] in given and ends[2] in definition.inputs:
             axes.offsets[ends[2]] = ends[1]
-        elif derived and derived[1] in axes.free and NAME.findall(derived[2])[0] in dims & axes.free.keys():
+        elif derived and derived[1] in axes.free and dims & axes.free.keys() & set(NAME.findall(derived[2])):
             axes.derived[derived[1]] = derived[2]
             del axes.free[derived[1]]
         elif set(NAME.findall(constraint)) <= {*given, "and", "or", "not"}:
@@ -89,7 +90,8 @@ def obstacles(definition: Definition, args: dict[str, Any], axes: Axes) -> list[
         if tensor.dtype not in ITEM_BYTES:
             found.append(f"{name} has the 4-bit type {tensor.dtype}, which the evaluator can't draw or compare")
     found += [f"its result {name} is no tensor" for name, out in definition.outputs.items() if out.shape is None]
-    for name, arg in args.items() if not definition.custom_inputs_entrypoint and not found else ():
+    built = definition.custom_inputs_entrypoint or BUILDS_INPUTS.search(definition.reference)
+    for name, arg in args.items() if not built and not found else ():
         if "int" in arg.get("dtype", "") and "range" not in arg and name not in axes.offsets:
             found.append(f"the definition does not say which integers {name} may hold, so it needs a `range`")
     return found
@@ -150,7 +152,7 @@ def reference_text(definition: Definition, axes: Axes, place: str) -> str:
     names, custom = {name for statement in body for name in defined(statement)}, definition.custom_inputs_entrypoint
     if not runs or (custom and custom not in names):
         raise InputError(f"{place}: reference: it defines no function `{custom if runs else 'run'}`")
-    if "inputs" in names and custom != "inputs":
+    if "inputs" in names and custom != "inputs" and not BUILDS_INPUTS.search(source):
         raise InputError(f"{place}: reference: it defines `inputs`, a name that an op needs; rename it")
     offsets = {
         name: (axes.spelled((definition.inputs[name].shape or [1])[0]), axes.spelled(end))

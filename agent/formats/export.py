@@ -36,6 +36,7 @@ class Described:
     def __init__(self, spec: Spec, points: list[Point], samples: list[Sample]) -> None:
         self.axes: dict[str, list[int]] = {}
         self.varying: set[str] = set()
+        self.constraints: list[str] = []
         self.inputs: dict[str, dict[str, Any]] = {}
         for name, arg in spec.args.items():
             if arg.shape is None:
@@ -46,6 +47,8 @@ class Described:
             for (dim, varies), column in zip(dims, sizes, strict=True):
                 self.axes[dim] = list(column)
                 self.varying |= {dim} if varies else set()
+            for dim in (dim for dim in arg.shape if isinstance(dim, str) and dim not in spec.axes):
+                self.constraints.append(f"{dimensions(spec, dim, points[0])[0][0]} == {dim}")
             self.inputs[name] = {"shape": [dim for dim, _ in dims], "dtype": spec.dtype(name, points[0])}
         self.outputs = {}
         for seen in zip(*(sample.results for sample in samples), strict=True):
@@ -85,7 +88,13 @@ def definition(name: str, op: Op, described: Described) -> dict[str, Any]:
         axis: {"type": "var"} if axis in described.varying else {"type": "const", "value": sizes[0]}
         for axis, sizes in described.axes.items()
     }
-    about = {"name": name, "op_type": op.name, "description": " ".join(op.spec.description.split()), "axes": axes}
+    about: dict[str, Any] = {
+        "name": name,
+        "op_type": op.name,
+        "description": " ".join(op.spec.description.split()),
+        "axes": axes,
+    }
+    about["constraints"] = list(dict.fromkeys(described.constraints + op.spec.rules))
     return about | {"inputs": described.inputs, "outputs": described.outputs, "reference": op.reference}
 
 

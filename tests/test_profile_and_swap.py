@@ -1,0 +1,161 @@
+"""From a model's profile to ops, and their promoted kernels back into the model."""
+
+import copy
+import importlib
+import json
+import sys
+import types
+
+import pytest
+import small_model
+import torch
+from scripted_executor import ScriptedExecutor, costing
+from torch import nn
+from workspaces import agent, make_workspace
+
+from agent import profiles
+from agent.drafts import write
+from agent.loop import Campaign
+from agent.proposers.base import from_sources
+from evaluator import InputError, candidate_from
+
+
+@pytest.fixture(scope="module")
+def profiled(tmp_path_factory):
+    workspace = make_workspace(tmp_path_factory.mktemp("profiled") / "acme")
+    done = agent(workspace.root, "profile", small_model.__file__, "--rows", "8", "8", "300", "--top", "99")
+    return workspace, done, profiles.read_profile(workspace.root / "profile.json")
+
+
+def row_of(profile, owner, kind, *codes):
+    (row,) = [
+        each
+        for each in profile.rows
+        if (each.owner, each.kind) == (owner, kind) and all(code in each.code for code in codes)
+    ]
+    return row
+
+
+@pytest.fixture(scope="module")
+def promoted(profiled, executor):
+    """Three ops, each promoted by a scripted executor with its own reference as the kernel."""
+    workspace, _, profile = profiled
+    rows = {"norm": ("Norm", "module", "1e-06"), "gate": ("Gated", "chain"), "mlp": ("Gated", "module")}
+    for name, which in rows.items():
+        write(profiles.op_of(name, row_of(profile, *which), executor).op, workspace.root / "ops" / name)
+        kernel = candidate_from({"kernel.py": costing(workspace.op(name).reference, "1")})
+        Campaign(workspace, workspace.op(name), ScriptedExecutor(), lambda text: None).run(from_sources(kernel, "test"))
+    sys.modules["profiled"] = types.ModuleType("profiled")
+    sys.modules["profiled"].__path__ = [str(workspace.root / "kernels")]
+    return {name: importlib.import_module(f"profiled.{name}") for name in rows}
+
+
+def calls_of(module, work):
+    """How often the op's entry point runs, and the result."""
+    seen = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and frame.f_code is module._eager.__code__ and seen.append(1)
+    )
+    try:
+        result = work()
+    finally:
+        sys.setprofile(None)
+    return len(seen), result
+
+
+def inputs(model, *shape):
+    return torch.randn(*shape, 32, device=model[2].weight.device)
+
+
+def test_modules_and_chains_are_ranked_with_their_shapes_and_counts(profiled):
+    _, done, profile = profiled
+    assert "torch.Size([300, 32])" in done.stderr and "torch.Size" not in done.stdout
+    assert "Gated (chain)" in done.stdout and [row.gain for row in profile.rows] == sorted(
+        (row.gain for row in profile.rows), reverse=True
+    )
+    chain = row_of(profile, "Gated", "chain")
+    assert (
+        chain.operations == ["silu", "mul"] and 0 < chain.microseconds < row_of(profile, "Gated", "module").microseconds
+    )
+    assert {tuple(each.observed.args[0].shape): each.calls for each in chain.usages} == {(8, 48): 4, (300, 48): 2}
+    assert row_of(profile, "Block", "chain").operations == ["add"]
+    assert row_of(profile, "Norm", "module", "0.5").calls == 3
+
+
+def test_a_row_becomes_an_op_whose_workloads_weigh_as_their_calls(profiled, executor):
+    workspace, _, profile = profiled
+    agent(workspace.root, "add", f"profile.json::{row_of(profile, 'Gated', 'chain').row}")
+    spec = workspace.op("gated_silu_mul").spec
+    assert list(spec.args) == ["gate", "up"] and spec.calls == {"gate_0=8": 4, "gate_0=300": 2}
+    with pytest.raises(InputError, match="reads values on the host"):
+        profiles.op_of("clipped", row_of(profile, "Clipped", "module"), executor)
+    with pytest.raises(InputError, match="has no row '99'"):
+        profiles.read_row(workspace.root / "profile.json", "99")
+
+
+def test_a_profile_overwrites_nothing_but_a_profile(tmp_path):
+    (tmp_path / "mine.json").write_text(json.dumps({"mine": 1}))
+    with pytest.raises(InputError, match=r"mine\.json is no profile"):
+        profiles.run_script(tmp_path / "mine.json", [], tmp_path / "mine.json")
+
+
+def test_two_ops_are_swapped_in_where_the_code_is_theirs_and_out_again(promoted):
+    model = small_model.build()
+    x = inputs(model, 19)
+    before = model(x)
+    with promoted["norm"].swap(model) as norms, promoted["gate"].swap(model) as gates:
+        assert norms.modules == ["0.norm", "1.norm"]  # the last has another eps
+        assert gates.modules == ["0.gated", "1.gated"]
+        for name in ("norm", "gate"):
+            count, after = calls_of(promoted[name], lambda: model(x))
+            assert count == 2 and torch.equal(after, before)
+    assert calls_of(promoted["gate"], lambda: model(x))[0] == 0
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_module_with_children_is_swapped_whole(promoted):
+    model = small_model.build()
+    x = inputs(model, 5)
+    before = model(x)
+    assert promoted["mlp"].swap(model).modules == ["0.gated", "1.gated"]
+    count, after = calls_of(promoted["mlp"], lambda: model(x))
+    assert count == 2 and torch.equal(after, before)
+
+
+def test_calls_that_the_op_or_the_trace_does_not_cover_run_the_modules_own_code(promoted):
+    model, plain = small_model.build(), small_model.build()
+    promoted["gate"].swap(model)
+    x = inputs(model, 4)
+    assert torch.equal(model[0].gated(x, extra=x), plain[0].gated(x, extra=x))
+    assert torch.equal(model[0](three := inputs(model, 2, 3)), plain[0](three))
+    assert torch.equal(model.double()(x.double()), plain.double()(x.double()))
+
+
+def test_a_swapped_model_is_copied_trained_and_compiled(promoted):
+    model, plain = small_model.build()[0], small_model.build()[0]
+    promoted["norm"].swap(model)
+    twin, x = copy.deepcopy(model), torch.randn(4, 32, device=model.norm.weight.device)
+    model.norm.weight.zero_()
+    assert torch.equal(twin(x), plain(x))
+    assert torch.equal(torch.compile(twin, fullgraph=True, backend="eager")(x), plain(x))
+    for each in (twin, plain):
+        each.requires_grad_()(x).sum().backward()
+    assert torch.equal(twin.norm.weight.grad, plain.norm.weight.grad)
+
+
+class Counting(small_model.Norm):
+    def forward(self, x):
+        self.last = x
+        return super().forward(x)
+
+
+class Asking(small_model.Norm):
+    def forward(self, x):
+        return x if isinstance(x, torch.Tensor) else super().forward(x)
+
+
+@pytest.mark.parametrize("module", [Counting(32), Asking(32), small_model.Norm(64), nn.LayerNorm(32)])
+def test_what_a_trace_would_get_wrong_or_the_op_does_not_do_is_left_alone(promoted, module):
+    with pytest.raises(ValueError, match="no module of the model"):
+        promoted["norm"].swap(nn.Sequential(module))
+    assert not hasattr(module, "last")
