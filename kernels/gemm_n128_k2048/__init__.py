@@ -65,7 +65,7 @@ def _traced(A: Any, B: Any) -> Any:
 
 
 def swap(model: torch.nn.Module) -> _swap.Swapped:
-    """Call gemm_n128_k2048 wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    """Call this op wherever one of the model's modules does just what its reference does, until `.undo()`."""
     return _swap.swap(model, _dispatcher, gemm_n128_k2048)
 
 
