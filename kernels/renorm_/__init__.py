@@ -76,7 +76,7 @@ def _traced(input: Any, p: Any, dim: Any, maxnorm: Any) -> Any:
 
 
 def swap(model: torch.nn.Module) -> _swap.Swapped:
-    """Call renorm_ wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    """Call this op wherever one of the model's modules does just what its reference does, until `.undo()`."""
     return _swap.swap(model, _dispatcher, renorm_)
 
 
