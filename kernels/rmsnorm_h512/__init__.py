@@ -65,7 +65,7 @@ def _traced(hidden_states: Any, weight: Any) -> Any:
 
 
 def swap(model: torch.nn.Module) -> _swap.Swapped:
-    """Call rmsnorm_h512 wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    """Call this op wherever one of the model's modules does just what its reference does, until `.undo()`."""
     return _swap.swap(model, _dispatcher, rmsnorm_h512)
 
 
