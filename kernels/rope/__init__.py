@@ -74,7 +74,7 @@ def _traced(x: Any, cos: Any, sin: Any, seq_len: Any) -> Any:
 
 
 def swap(model: torch.nn.Module) -> _swap.Swapped:
-    """Call rope wherever one of the model's modules does just what its reference does. `.undo()` undoes that."""
+    """Call this op wherever one of the model's modules does just what its reference does, until `.undo()`."""
     return _swap.swap(model, _dispatcher, rope)
 
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .dispatch import Dispatcher, Run
 from .signature import Point, shape_of
 
-MOST_INPUTS, MOST_NODES = 5, 64
+MOST_SHUFFLED, MOST_NODES = 4, 64  # more inputs than that must be in the order of their first use
 INSPECTS = {"isinstance", "type", "hasattr", "is_tensor", "is_grad_enabled"}  # a trace would take the wrong branch
 
 
@@ -43,8 +43,8 @@ class Swapped:
 
 def swap(model: nn.Module, dispatcher: Dispatcher, entry: Run) -> Swapped:
     args = dispatcher.args
-    if dispatcher.written or len(dispatcher.returns) != 1 or len(dispatcher.tensors) > MOST_INPUTS:
-        raise ValueError(f"only an op with one result, at most {MOST_INPUTS} tensors and no writes can be swapped in")
+    if dispatcher.written or len(dispatcher.returns) != 1:
+        raise ValueError("only an op that has one result, and writes to no argument, can be swapped in")
     if sizes := args.keys() & dispatcher.signature["axes"].keys():
         raise ValueError(f"{dispatcher.name} takes the size {min(sizes)}, so it can't be swapped in; call it yourself")
     pattern, swapped = Pattern(dispatcher, entry), Swapped()
@@ -221,7 +221,8 @@ class Pattern:
     def replace_cone(
         self, graph: fx.Graph, nodes: list[fx.Node], inputs: list[fx.Node], weights: dict[Any, Any]
     ) -> bool:
-        for order, scalars in itertools.product(itertools.permutations(inputs), self.scalars):
+        orders = list(itertools.permutations(inputs)) if len(inputs) <= MOST_SHUFFLED else [tuple(inputs)]
+        for order, scalars in itertools.product(orders, self.scalars):
             given = dict(zip(self.tensors, order, strict=True))
             held = [
                 (self.tensors[name], weights.get(node.target)) for name, node in given.items() if node.op == "get_attr"
