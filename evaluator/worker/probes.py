@@ -92,5 +92,7 @@ def fails_sooner(checks: Checks, found: Findings) -> None:
     """The guard for int32 lets through everything under 2**31 elements, so that much must be right."""
     try:
         int32(checks, past=False)
-    except (TooLarge, torch.OutOfMemoryError):
+    except (TooLarge, torch.OutOfMemoryError, Rejected) as failed:
+        if isinstance(failed, Rejected) and failed.status != "unchecked":  # as when its own allocation finds no room
+            raise
         found.notes.append("the card is too small to check inputs just under 2**31 elements")
