@@ -2,20 +2,37 @@
 
 import contextlib
 import hashlib
+import os
+import re
 import statistics
 
 from pydantic import ValidationError
 
 from agent.jobs import fresh_seed
-from evaluator import BASELINE, Candidate, Evaluation, Executor, Op, Race, Standings, Times, Timing, cache_folder
+from evaluator import (
+    BASELINE,
+    Candidate,
+    Evaluation,
+    Executor,
+    Machine,
+    Op,
+    Race,
+    Standings,
+    Times,
+    Timing,
+    cache_folder,
+)
 
 COMPILE, COPY = "torch.compile", "copy"
 
 COMPILED = """import torch
 import reference
+from torch._inductor.graph import GraphLowering
 
 torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10_000
 run = torch.compile(reference.run, dynamic=False)
+run.generated = []
+GraphLowering.save_output_code = run.generated.append
 """
 COPIED = """import torch
 
@@ -34,15 +51,37 @@ def copy() -> Candidate:
     return Candidate(files={"copied.py": COPIED}, entry="copied.py:run")
 
 
-def baseline_times(op: Op, executor: Executor, evaluation: Evaluation) -> dict[str, dict[str, Times]]:
-    key = hashlib.sha256(f"{evaluation.machine.model_dump_json()} {evaluation.timer}".encode()).hexdigest()[:12]
-    path = cache_folder() / f"baselines-{op.hash}-{key}.json"
-    with contextlib.suppress(OSError, ValidationError):
-        return Standings.model_validate_json(path.read_text()).times
-    standings = executor.race(Race(op=op, entrants=baselines(op), seed=fresh_seed(), calls=30))
+def cached(op: Op, machine: Machine, timer: str | None = None) -> Standings | None:
+    """A machine that is known only by its card's name matches whatever releases it had."""
+    for path in sorted(cache_folder().glob(f"standings-{op.hash}-*.json"), key=os.path.getmtime, reverse=True):
+        with contextlib.suppress(OSError, ValidationError):
+            found = Standings.model_validate_json(path.read_text())
+            same = found.machine == machine if machine.versions else found.machine.gpu == machine.gpu
+            if same and timer in (None, found.timer):
+                return found
+    return None
+
+
+def measured(op: Op, executor: Executor, machine: Machine, timer: str | None = None) -> Standings:
+    if found := cached(op, machine, timer):
+        return found
+    found = executor.race(Race(op=op, entrants=baselines(op), seed=fresh_seed(), calls=30))
+    found.generated = triton_in(found.generated)
+    key = hashlib.sha256(f"{found.machine.model_dump_json()} {found.timer}".encode()).hexdigest()[:12]
     with contextlib.suppress(OSError):
-        path.write_text(standings.model_dump_json())
-    return standings.times
+        (cache_folder() / f"standings-{op.hash}-{key}.json").write_text(found.model_dump_json())
+    return found
+
+
+def baseline_times(op: Op, executor: Executor, evaluation: Evaluation) -> dict[str, dict[str, Times]]:
+    return measured(op, executor, evaluation.machine, evaluation.timer).times
+
+
+def triton_in(module: str) -> str:
+    """The kernels of a module that Inductor wrote, and the lines that launch them or a library."""
+    kernels = re.findall(r"(?s)@triton\.jit\ndef triton_.*?(?=\n''')", module)
+    calls = re.findall(r"(?m)^ +(?:\w+ = )?(triton_\w+\.run|extern_kernels\.\w+|torch\.ops\.[\w.]+)\(", module)
+    return "\n\n".join([*kernels, f"# It calls: {', '.join(calls)}"]) if calls else ""
 
 
 def over_best(timings: list[Timing], times: dict[str, dict[str, Times]]) -> tuple[str, float] | None:

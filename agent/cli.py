@@ -24,6 +24,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "iterate": campaign.iterate,
     "prompt": campaign.prompt,
     "submit": campaign.submit,
+    "mcp": campaign.mcp,
     "eval": judging.evaluate,
     "log": review.log,
     "show": review.show_iteration,

@@ -1,17 +1,64 @@
 """Gathers from a workspace what a proposer may know."""
 
+import contextlib
+import functools
+from pathlib import Path
+
+from agent import baselines, memory
+from agent.direction import comparable, rivals
 from agent.history import History
 from agent.proposers.base import Context
+from agent.record import Entry
 from agent.routes import current_routes
-from agent.workspace import Workspace
-from evaluator import Machine, Op
+from agent.workspace import Settings, Workspace
+from evaluator import InputError, Machine, Op
 
-RECENT = 20  # iterations whose sources are read
+RECENT = 20  # iterations that are read whole
 
 
 def gather(workspace: Workspace, op: Op, history: History, machine: Machine, language: str | None = None) -> Context:
-    routes, iterations = current_routes(workspace, op, machine.arch), history.all()
-    wanted = iterations[-RECENT:] + [each for each in iterations if each.name in routes.kernels]
-    sources = {each.iter: source for each in wanted if (source := history.candidate(each))}
-    starts = workspace.starts(op.name)
-    return Context(op, machine, routes, iterations, sources, starts, language, workspace.settings.objective)
+    routes, entries = current_routes(workspace, op, machine.arch), history.entries()
+    ours = comparable(entries, op, machine.arch)
+    timed = [each for each in ours if each.over_baseline]
+    wanted = entries[-RECENT:] + timed[:1] + timed[-1:] + rivals(ours, set(routes.kernels))
+    folders = {kernel.iter for kernel in routes.kernels.values()}
+    wanted += [each for each in ours if each.rerouted and each.iter in folders]
+    families = {each.family for each in wanted}
+    wanted += {
+        (each.family, each.gpu, each.tools): each for each in ours if each.swept and each.family in families
+    }.values()
+    iterations = [
+        history.whole(each) for _, each in sorted({(each.iter, each.folder): each for each in wanted}.items())
+    ]
+    raced = baselines.cached(op, machine) if machine.gpu else None
+    return Context(
+        op,
+        machine,
+        routes,
+        iterations,
+        {each.iter: source for each in iterations if (source := history.candidate(each))},
+        workspace.starts(op.name),
+        language,
+        workspace.settings.objective,
+        entries=entries,
+        lessons=memory.lessons(wins_of_its_kind(workspace, op, machine.arch)),
+        baselines=raced,
+        generated=raced.generated if raced else history.whole(timed[0]).generated if timed else "",
+        prompt_tokens=workspace.settings.prompt_tokens,
+    )
+
+
+def wins_of_its_kind(workspace: Workspace, op: Op, arch: str) -> list[Entry]:
+    wins = []
+    for folder in workspace.root.glob("kernels/*/reference.py"):
+        with contextlib.suppress(InputError, OSError, UnicodeDecodeError):  # another op's trouble is not this one's
+            name = folder.parent.name
+            if name != op.name and memory.kinds(folder.read_text())[0] == memory.kinds(op.reference)[0]:
+                entries = history_at(workspace.root, name).entries()
+                wins += [each for each in entries if each.verdict == "WIN" and each.arch == arch]
+    return wins
+
+
+@functools.lru_cache(maxsize=256)
+def history_at(root: Path, op: str) -> History:
+    return History(Workspace(root, Settings()), op)

@@ -1,5 +1,6 @@
 """Reads the history of a workspace, and adds iterations to it."""
 
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from agent import logbook
-from agent.record import FORMAT, Iteration
+from agent.index import Index, number_of
+from agent.record import FORMAT, Entry, Iteration, Summary
 from agent.workspace import Workspace, present
 from evaluator import Candidate, InputError, described, read_text
 
 MAX_RECORD_BYTES = 10**8
+KEPT_RECORDS = 128
 
 
 def read_record(path: Path) -> Iteration:
@@ -30,28 +33,33 @@ class History:
     def __init__(self, workspace: Workspace, op: str) -> None:
         self.root, self.op = workspace.root, op
         self.folder = workspace.root / "history" / op
-        self.read: dict[Path, Iteration] = {}
+        self.index = Index(self.folder, lambda path: self.record(path.name).listed)
+        self.record = functools.lru_cache(KEPT_RECORDS)(lambda name: read_record(self.folder / name))
 
     def paths(self) -> list[Path]:
-        numbered = (path for path in self.folder.glob("*-*.json") if path.name.partition("-")[0].isdecimal())
-        return sorted(numbered, key=lambda path: (number_of(path), path.name))
+        return [self.folder / name for name in self.index.names()]
+
+    def entries(self) -> list[Entry]:
+        """Oldest first."""
+        return self.index.entries()
 
     def all(self) -> list[Iteration]:
-        """Oldest first."""
-        paths = self.paths()
-        self.read |= {path: read_record(path) for path in paths if path not in self.read}
-        return [self.read[path] for path in paths]
+        """Oldest first. It reads every record whole, where `entries` mostly serves."""
+        return list(map(self.record, self.index.names()))
+
+    def whole(self, entry: Summary) -> Iteration:
+        return self.record(f"{entry.folder}.json")
 
     def next_number(self) -> int:
-        return max(map(number_of, self.paths()), default=0) + 1
+        return max(map(number_of, self.index.names()[-1:]), default=0) + 1
 
     def get(self, number: int | None) -> Iteration:
         """None is the latest."""
-        found = [path for path in self.paths() if number in (None, number_of(path))]
+        found = next((name for name in reversed(self.index.names()) if number in (None, number_of(name))), None)
         if not found:
             which = "iterations" if number is None else f"iteration {number}"
             raise InputError(f"{self.op} has no {which}; `agent log --op {self.op}` lists what there is")
-        return read_record(found[-1])
+        return self.record(found)
 
     def sources(self, folder: str, entry: str, source_hash: str) -> Candidate:
         place = self.root / "candidates" / self.op / folder
@@ -63,7 +71,7 @@ class History:
             )
         return candidate
 
-    def candidate(self, iteration: Iteration) -> Candidate | None:
+    def candidate(self, iteration: Summary) -> Candidate | None:
         if iteration.source_hash and iteration.entry:
             return self.sources(iteration.folder, iteration.entry, iteration.source_hash)
         return None
@@ -72,15 +80,10 @@ class History:
         """All that an iteration writes, in the order to write it: a record never names what is not yet there."""
         sources = candidate.files if candidate else {}
         log = self.folder / "LOG.md"
-        before = log.read_text(encoding="utf-8") if log.exists() else logbook.log_page(self.op, self.all())
+        before = log.read_text(encoding="utf-8") if log.exists() else logbook.log_page(self.op, self.entries())
         return {
             **{f"candidates/{self.op}/{iteration.folder}/{name}": text for name, text in sources.items()},
             f"history/{self.op}/{iteration.folder}.json": iteration.model_dump_json(indent=1) + "\n",
-            f"history/{self.op}/LOG.md": before
-            + logbook.log_entry(iteration, self.get(None) if self.paths() else None),
+            f"history/{self.op}/LOG.md": before + logbook.log_entry(iteration, *self.entries()[-1:]),
             **kernels,
         }
-
-
-def number_of(path: Path) -> int:
-    return int(path.name.partition("-")[0])

@@ -2,8 +2,9 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 
-from agent.record import Iteration
+from agent.record import Summary
 
 WIDTH = 110
 SPEC_CHANGED = "The spec changed here. The figures above do not compare with those below."
@@ -16,7 +17,7 @@ def printable(text: str) -> str:
     return CONTROL.sub("\ufffd", text)
 
 
-def figures(iteration: Iteration) -> str:
+def figures(iteration: Summary) -> str:
     """The best baseline comes first: a gain over a weak champion alone would flatter."""
     if not iteration.speedup:
         return "" if iteration.status == "passed" else iteration.status
@@ -26,11 +27,11 @@ def figures(iteration: Iteration) -> str:
     return ", ".join(parts + [f"{iteration.roofline:.0%} of roofline"] * bool(iteration.roofline))
 
 
-def headline(iteration: Iteration) -> str:
+def headline(iteration: Summary) -> str:
     return f"{iteration.name:<8} {iteration.verdict:<8} {figures(iteration)}".rstrip()
 
 
-def notes(iteration: Iteration) -> list[str]:
+def notes(iteration: Summary) -> list[str]:
     idea = textwrap.shorten(iteration.idea, 600, placeholder=" ...")
     eager = "judged in eager calls" if iteration.objective == "eager" else ""
     predicted = f", predicted {iteration.predicted_gain:.2f}x" if iteration.predicted_gain else ""
@@ -39,22 +40,22 @@ def notes(iteration: Iteration) -> list[str]:
     return [line for text in paragraphs for line in textwrap.wrap(printable(text), WIDTH, break_on_hyphens=False)]
 
 
-def summary(iteration: Iteration) -> str:
+def summary(iteration: Summary) -> str:
     return "\n".join([headline(iteration), *(f"         {line}" for line in notes(iteration))])
 
 
-def log_entry(iteration: Iteration, previous: Iteration | None = None) -> str:
+def log_entry(iteration: Summary, previous: Summary | None = None) -> str:
     """Indented, so that Markdown shows it as it is, whatever a model wrote."""
     changed = previous is not None and previous.spec_hash != iteration.spec_hash
     return f"\n{SPEC_CHANGED}\n" * changed + "\n" + textwrap.indent(summary(iteration), "    ") + "\n"
 
 
-def log_page(op: str, iterations: list[Iteration]) -> str:
+def log_page(op: str, iterations: Sequence[Summary]) -> str:
     return f"# {op}\n\nEvery iteration, oldest first. `agent show --op {op} N` has the rest of one.\n" + "".join(
         map(log_entry, iterations, [None, *iterations])
     )
 
 
-def commit_message(iteration: Iteration) -> str:
+def commit_message(iteration: Summary) -> str:
     gain = f" {iteration.speedup.ratio:.2f}x over {', '.join(iteration.over)}" if iteration.speedup else ""
     return f"{iteration.op} {iteration.name}: {iteration.verdict}{gain}"[:100] + f"\n{log_entry(iteration)}"

@@ -1,33 +1,28 @@
-"""The loop: propose, judge, decide, log, commit, promote."""
+"""One op's campaign: judge a proposal, log it, commit it, promote it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from agent import logbook, promote
-from agent.baselines import baseline_times, over_best
+from agent.baselines import measured, over_best
 from agent.changes import change
 from agent.commit import Committer
 from agent.context import gather
-from agent.decide import Decision, confirmed, contended, decide, loses_in_eager
+from agent.decide import loses_in_eager
+from agent.direction import direct, to_profile
 from agent.history import History
 from agent.inbox import Inbox
-from agent.jobs import Jobs, in_turn, replay
-from agent.knobs import family, frozen, spelled
+from agent.jobs import Jobs, replay
+from agent.judgement import Judged, judge, repeated, seen
+from agent.knobs import config_of, family, spelled
+from agent.limits import Limits, cost
 from agent.proposers import tuner
-from agent.proposers.base import Proposal, Proposer
-from agent.record import Iteration, Swept
+from agent.proposers.base import Context, Proposal, Proposer
+from agent.record import Iteration
 from agent.routes import Kernel, Routes, all_routes, current_routes
+from agent.search import Search
 from agent.workspace import Workspace
-from evaluator import Candidate, Evaluation, Executor, Op, is_faster
-
-
-@dataclass
-class Judged:
-    decision: Decision
-    candidate: Candidate | None = None
-    evaluations: list[Evaluation] = field(default_factory=list)  # the first, the confirmation, the clearance
-    sweep: list[Swept] = field(default_factory=list)
+from evaluator import Executor, Op, is_faster
 
 
 class Campaign:
@@ -39,29 +34,34 @@ class Campaign:
             promote.refuse_to_overwrite_edits(self.workspace, self.op.name)
 
     def iterate(self, proposer: Proposer, count: int, language: str | None = None) -> Iterator[Iteration]:
-        """What is waiting comes first, and does not count; a reply that was paid for comes next, and does."""
-        for proposal in self.waiting(language):
-            yield self.run(proposal)
+        """One proposal at a time. `Search` has the other limits, and runs several."""
+        return iter(Search([self], proposer, Limits(iters=count), language=language))
+
+    def context(self, language: str | None = None) -> Context:
+        return gather(self.workspace, self.op, self.history, self.executor.machine(), language)
+
+    def paid_for(self) -> list[tuple[Path | None, Proposal]]:
         with self.committer.locked():
-            queue: list[tuple[Path | None, Proposal]] = [*self.inbox.abandoned()]
-        for _ in range(count):
-            if not queue:
-                self.say("proposing")
-                context = gather(self.workspace, self.op, self.history, self.executor.machine(), language)
-                proposals = proposer.propose(context)
-                with self.committer.locked():
-                    queue = [(self.inbox.save(each) if each.reply is not None else None, each) for each in proposals]
-            if not queue:
-                return
-            saved, proposal = queue.pop(0)
-            yield self.run(proposal, saved)
+            return [*self.inbox.abandoned()]
+
+    def keep(self, proposal: Proposal) -> Path | None:
+        """From here on, a reply survives the command."""
+        if proposal.reply is None:
+            return None
+        with self.committer.locked():
+            return self.inbox.save(proposal)
+
+    def time_baselines(self) -> bool:
+        """So that even the first prompt has their times, and torch.compile's code. False without a GPU."""
+        machine = self.executor.machine()
+        return bool(machine.gpu and measured(self.op, self.executor, machine))
 
     def waiting(self, language: str | None) -> list[Proposal]:
         """For a GPU: champions of an earlier spec, starting candidates, and what was logged without a GPU."""
         machine = self.executor.machine()
         if not machine.gpu:
             return []
-        iterations, promoted = self.history.all(), all_routes(self.workspace, self.op.name).get(machine.arch)
+        iterations, promoted = self.history.entries(), all_routes(self.workspace, self.op.name).get(machine.arch)
         here = [each for each in iterations if each.gpu and each.arch == machine.arch]
         again = [each for each in iterations if promoted and each.name in promoted.kernels]
         timed_once = {each.source_hash for each in iterations if each.gpu}
@@ -71,6 +71,7 @@ class Campaign:
                 **each.model_dump(include={"author", "idea", "predicted_gain"}),
                 candidate=self.history.candidate(each),
                 parent=each.iter,
+                tune=each.verdict == "UNTIMED" and self.history.whole(each).reply is not None,
             )
             for each in again
         ]
@@ -97,45 +98,52 @@ class Campaign:
                 self.land(iteration, judged, jobs, saved)
             return iteration
 
+    def answer(self, proposal: Proposal) -> Iteration:
+        """For a proposal from outside, which is taken for the answer to the present prompt."""
+        direction = direct(self.context())
+        return self.run(proposal.model_copy(update={"parent": direction.parent, "purpose": direction.purpose}))
+
     def jobs(self) -> Jobs:
         routes = current_routes(self.workspace, self.op, self.executor.machine().arch)
         return Jobs(self.op, routes, self.history, self.workspace.settings)
 
     def judge(self, proposal: Proposal, jobs: Jobs) -> Judged:
-        candidate, sweep = proposal.candidate, []
-        if candidate is None:
-            return Judged(Decision("FAILED", "compile_error", f"No candidate: {proposal.problem}"))
-        if proposal.sweep:
-            tries = [jobs.first(frozen(candidate, config), check=False) for config in proposal.sweep]
-            for config, found in zip(proposal.sweep, in_turn(self.executor, tries), strict=True):
-                sweep.append(Swept(config=config, status=found.status, reason=found.reason, speedups=found.speedups))
-                self.say(f"swept {len(sweep)} of {len(tries)}: {spelled(config)}")
-            candidate = frozen(candidate, tuner.best(sweep).config)  # and measured afresh: the best of many was lucky
-        evaluations = [first := self.executor.evaluate(jobs.first(candidate))]
-        if workloads := contended(first):
-            self.say("confirming")
-            evaluations.append(second := self.executor.evaluate(jobs.second(candidate, workloads)))
-            if confirmed(first, second):
-                self.say("clearing for promotion")
-                evaluations.append(self.executor.evaluate(jobs.clearance(candidate)))
-        return Judged(decide(*evaluations), candidate, evaluations, sweep)
+        if earlier := seen(proposal, self.history.entries(), self.executor.machine(), jobs):
+            return repeated(proposal, earlier)
+        judged = judge(proposal, jobs, self.executor, self.say)
+        if judged.decision.verdict in ("FLAT", "LOST") and (stalled := to_profile(self.context())):
+            champion, point = stalled
+            source = self.history.candidate(champion)
+            assert source
+            found = self.executor.evaluate(jobs.job(source, [point], check=False, counters=True))
+            judged.counters, judged.profiled = found.counters, champion.name
+        return judged
 
     def describe(self, proposal: Proposal, judged: Judged) -> Iteration:
         """The record, but for what depends on its number."""
         decision, candidate = judged.decision, judged.candidate
         parent = self.history.get(proposal.parent) if proposal.parent else None
         first, second, clearance, *_ = [*judged.evaluations, None, None, None]
-        baselines = baseline_times(self.op, self.executor, first) if first and decision.timings else {}
+        standings = measured(self.op, self.executor, first.machine, first.timer) if first and decision.timings else None
+        baselines, prices = standings.times if standings else {}, self.workspace.settings.prices
+        is_first = not any(each.over_baseline and each.spec_hash == self.op.hash for each in self.history.entries())
         chosen = (
-            f" The best of {len(judged.sweep)} configurations was {spelled(tuner.best(judged.sweep).config)}."
-            if judged.sweep
+            f" The best of {len(judged.sweep)} configurations was {spelled(config_of(candidate))}."
+            if judged.sweep and candidate
             else ""
         )
         flags = loses_in_eager(decision.timings) if decision.verdict == "WIN" else []
         if first and first.weak_spec and not decision.timings:
             flags.append(f"Nothing can be promoted under this spec: {first.weak_spec}.")
         return Iteration(
-            **proposal.model_dump(include={"author", "predicted_gain", "parent", "prompt", "reply", "tokens"}),
+            **proposal.model_dump(
+                include={"author", "predicted_gain", "parent", "prompt", "reply", "tokens", "purpose"}
+            ),
+            cost=cost(proposal.tokens, prices),
+            repeats=judged.repeats,
+            counters=judged.counters,
+            profiled=judged.profiled,
+            generated=standings.generated if standings and is_first else "",
             evaluation=first,
             confirmation=second,
             clearance=clearance,

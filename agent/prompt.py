@@ -1,110 +1,96 @@
 """Renders the prompt for the next iteration. A pure function of the context and the templates."""
 
-import textwrap
+import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from agent import logbook
+from agent import memory
+from agent.diagnosis import counted, diagnosis
+from agent.direction import direct, stalled
 from agent.proposers.base import Context
 from agent.proposers.tuner import speaks
 from agent.record import Iteration
+from agent.standing import standing
 from agent.templating import render_template
 from agent.workspace import Workspace, stock
-from evaluator import BASELINE, Times
 
-MOST_TRIED = 40
+MOST_TRIED, MOST_ROWS = 40, 16
+MOST_GENERATED, MOST_SPEC = 6000, 4000  # characters
 
 
-@dataclass
-class Row:
-    workload: str
-    champion: str
-    times: Times
-    roofline: float
-    baselines: dict[str, Times]
+def tokens_in(text: str) -> int:
+    """On the high side: code takes about 3.3 characters a token."""
+    return math.ceil(len(text) / 3)
 
 
 def template_folders(workspace: Workspace) -> list[Path]:
     return [workspace.root / "prompts", stock("prompts")]
 
 
-def attempts(context: Context) -> list[Iteration]:
-    return [each for each in context.iterations if each.verdict != "REVERTED"]
-
-
 def starting_point(context: Context) -> Iteration | None:
     """The iteration that the prompt asks to mend, or to improve on."""
-    latest = attempts(context)[-1:]
-    if latest and latest[0].verdict == "FAILED":
-        return latest[0]
-    right = [each for each in reversed(attempts(context)) if each.status == "passed" and each.iter in context.sources]
-    return next(iter(context.champions + right), None)
+    parent = direct(context).parent
+    return next((each for each in context.iterations if each.iter == parent), None)
 
 
-def standing(context: Context) -> list[Row]:
-    """The latest measurement of each workload's champion, on this architecture."""
-    spec, rows = context.op.spec, {}
-    holders = {spec.label(point): context.routes.champion(spec, point) for point in spec.points}
-    for each in context.iterations:
-        if each.evaluation and (each.arch, each.spec_hash) == (context.machine.arch, context.op.hash):
-            for timing in each.evaluation.timings:
-                holder = holders.get(timing.workload, BASELINE)
-                if holder in (each.name, timing.champion):
-                    times = timing.candidate_times if holder == each.name else timing.champion_times
-                    baselines = each.baselines.get(timing.workload, {})
-                    rows[timing.workload] = Row(timing.workload, holder, times, timing.floor / times.median, baselines)
-    return list(rows.values())
+def abridged(spec_text: str) -> str:
+    head, mark, rest = spec_text[:MOST_SPEC].rpartition("[[workloads]]")
+    return f"{head}# and more workloads" if mark and rest and len(spec_text) > MOST_SPEC else spec_text
 
 
-def tried_line(iteration: Iteration) -> str:
-    why = iteration.reason.partition("\n")[0] if iteration.verdict == "FAILED" else ""
-    predicted = f"(predicted {iteration.predicted_gain:.2f}x)" if iteration.predicted_gain else ""
-    parts = [
-        logbook.headline(iteration) + ":",
-        textwrap.shorten(iteration.idea, 300),
-        predicted,
-        textwrap.shorten(why, 160),
-    ]
-    return " ".join(" ".join(parts).split())
-
-
-def render(context: Context, folders: list[Path], most_tried: int = MOST_TRIED, brief: bool = False) -> str:
-    base = starting_point(context)
-    right = next(iter(context.champions), base if base and base.verdict != "FAILED" else None)
-    failures = [each for each in attempts(context) if each.verdict == "FAILED"]
-    shown = (
-        context.iterations[len(context.iterations) - most_tried :]
-        if len(context.iterations) > most_tried
-        else context.iterations
-    )
+def render_version(context: Context, folders: list[Path], most_tried: int, brief: bool) -> str:
+    direction, base, spec_hash = direct(context), starting_point(context), context.op.hash
+    right = base if base and base.verdict != "FAILED" else next(iter(context.champions), None)
+    failures = [each for each in context.iterations[-3:] if each.verdict == "FAILED"]
+    failure = base if direction.purpose == "repair" else failures[-1] if failures else None
+    measured = [each for each in context.iterations if each.speedup and each.spec_hash == spec_hash]
+    latest = measured[-1] if measured and measured[-1] is not right else None
+    counters = [each.counters for each in context.iterations if right and each.profiled == right.name]
+    shown, rest = memory.recalled(context.entries, most_tried)
     start = next((each for each in context.starts if speaks(each, context.language)), None)
-    purpose = "write" if base is None else "repair" if base.verdict == "FAILED" else "speed_up"
     return render_template(
-        f"{purpose}.j2",
+        f"{direction.purpose}.j2",
         folders,
         op=context.op,
         spec=context.op.spec,
+        spec_text=abridged(context.op.spec_text),
+        kinds=memory.kinds(context.op.reference),
         machine=context.machine,
+        triton=".".join(context.machine.versions.get("triton", "").split(".")[:2]),
         language=context.language,
         objective=context.objective,
+        generated=context.generated if len(context.generated) < MOST_GENERATED else "",
+        lessons=list(map(memory.lesson_line, context.lessons)),
+        direction=direction,
+        stalled=stalled(context),
+        hint=context.hint,
         champion=right,
         champion_source=context.sources.get(right.iter) if right else start,
-        is_promoted=bool(context.champions),
-        standing=standing(context),
-        failure=failures[-1] if failures else None,
-        failure_source=context.sources.get(failures[-1].iter) if failures else None,
-        tried=[tried_line(each) for each in shown],
-        left_out=len(context.iterations) - len(shown),
+        is_promoted=bool(right and right.name in context.routes.kernels),
+        diagnosis=diagnosis(right.evaluation, direction.focus) if right and right.evaluation else [],
+        counters=counted(counters[-1]) if counters and counters[-1] else [],
+        latest=latest,
+        latest_diagnosis=diagnosis(latest.evaluation) if latest and latest.evaluation else [],
+        standing=standing(context)[:MOST_ROWS],
+        failure=failure,
+        failure_source=context.sources.get(failure.iter) if failure else None,
+        tried=[memory.tried_line(each, spec_hash) for each in shown],
+        left_out=rest.total(),
+        rest=rest,
+        optimism=memory.optimism(context.entries),
         brief=brief,
     )
 
 
-def prompts(context: Context, folders: list[Path]) -> Iterator[str]:
-    """Ever shorter, for a model with a small context: the oldest history goes first, then examples and notes."""
-    count = min(len(context.iterations), MOST_TRIED)
-    while count:
-        yield render(context, folders, count)
-        count //= 2
-    yield render(context, folders, 0)
-    yield render(context, folders, 0, brief=True)
+def prompts(context: Context, folders: list[Path], most_tried: int = MOST_TRIED, brief: bool = False) -> Iterator[str]:
+    """From the longest that keeps to the budget, ever shorter: old history goes first, then examples and notes."""
+    most = min(len(context.entries), most_tried)
+    counts = [*(most >> halved for halved in range(most.bit_length())), 0]
+    versions = (render_version(context, folders, count, brief) for count in counts)
+    yield from itertools.dropwhile(lambda text: tokens_in(text) > context.prompt_tokens, versions)
+    yield render_version(context, folders, 0, brief=True)
+
+
+def render(context: Context, folders: list[Path], most_tried: int = MOST_TRIED, brief: bool = False) -> str:
+    return next(prompts(context, folders, most_tried, brief))

@@ -3,18 +3,28 @@
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from agent.routes import Routes
-from evaluator import Evaluation, Limit, Speedup, Status, Times
+from evaluator import Counters, Evaluation, Limit, Machine, Speedup, Status, Times
 
 FORMAT = 1
 Verdict = Literal["WIN", "FLAT", "LOST", "FAILED", "UNTIMED", "REVERTED"]
+Finding = Literal["confirmed", "refuted", "untested"]
+Purpose = Literal["write", "repair", "speed_up", "rethink"]
+FINDINGS: dict[str, Finding] = {
+    "WIN": "confirmed",
+    "FLAT": "refuted",
+    "LOST": "refuted",
+    "FAILED": "untested",
+    "UNTIMED": "untested",
+}
 
 
 class Tokens(BaseModel):
     input: int | None = None
     output: int | None = None
+    estimated: bool = False  # from the lengths of the texts, where nobody counted
 
 
 class Swept(BaseModel):
@@ -26,7 +36,9 @@ class Swept(BaseModel):
     speedups: dict[str, Speedup] = {}  # over the champion, by workload
 
 
-class Iteration(BaseModel):
+class Summary(BaseModel):
+    """The short fields of a record."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     format: int = FORMAT
@@ -58,17 +70,17 @@ class Iteration(BaseModel):
     limits: list[Limit] = []
     flags: list[str] = []
 
-    evaluation: Evaluation | None = None
-    confirmation: Evaluation | None = None  # the second measurement
-    clearance: Evaluation | None = None  # the thorough checks, probes and sanitizers before a promotion
-    baselines: dict[str, dict[str, Times]] = {}  # by workload, then by baseline; timed once and cached
-    sweep: list[Swept] = []
-    routes: Routes | None = None  # as this iteration left them, if it changed them
     restores: int | None = None
-
-    prompt: str | None = None
-    reply: str | None = None
+    repeats: int | None = None  # the iteration that had the same source; this one was then not evaluated
+    purpose: Purpose | None = None  # what the prompt asked for
     tokens: Tokens | None = None
+    cost: float | None = None  # of the reply, in the currency of the settings' prices
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def finding(self) -> Finding | None:
+        """What became of the idea. Broken code says nothing about it."""
+        return None if self.repeats else FINDINGS.get(self.verdict)
 
     @property
     def name(self) -> str:
@@ -79,6 +91,40 @@ class Iteration(BaseModel):
         """Under candidates/<op>/; also the record's own name."""
         return f"{self.iter:04}-{self.source_hash or ''.join(filter(str.isdigit, self.time))[:14]}"
 
+
+class Entry(Summary):
+    """A record as the index keeps it: enough to list and to search, and quick to read by the thousand."""
+
+    gpu: str | None = None
+    tools: str = ""  # the releases of torch and Triton
+    swept: bool = False
+    rerouted: bool = False
+
+
+class Iteration(Summary):
+    evaluation: Evaluation | None = None
+    confirmation: Evaluation | None = None  # the second measurement
+    clearance: Evaluation | None = None  # the thorough checks, probes and sanitizers before a promotion
+    baselines: dict[str, dict[str, Times]] = {}  # by workload, then by baseline; timed once and cached
+    sweep: list[Swept] = []
+    routes: Routes | None = None  # as this iteration left them, if it changed them
+
+    prompt: str | None = None
+    reply: str | None = None
+    counters: Counters | None = None  # of the champion `profiled`, read because progress had stalled
+    profiled: str | None = None
+    generated: str = ""  # torch.compile's Triton, in the first record that had it
+
     @property
     def gpu(self) -> str | None:
         return self.evaluation.machine.gpu if self.evaluation else None
+
+    @property
+    def listed(self) -> Entry:
+        short = {name: getattr(self, name) for name in Summary.model_fields}
+        tools = releases(self.evaluation.machine) if self.evaluation else ""
+        return Entry(**short, gpu=self.gpu, tools=tools, swept=bool(self.sweep), rerouted=bool(self.routes))
+
+
+def releases(machine: Machine) -> str:
+    return " ".join(machine.versions.get(name, "") for name in ("torch", "triton"))

@@ -42,6 +42,7 @@ def init(folder: Path) -> str:
             f"{folder / min(taken, key=len)} exists, and would be overwritten; give `agent init` a new folder"
         )
     files |= {} if (root / ".gitignore").exists() else {".gitignore": IGNORED}
+    files |= {} if (root / "AGENTS.md").exists() else {"AGENTS.md": render_template("AGENTS.md.j2", package=package)}
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text, encoding="utf-8")

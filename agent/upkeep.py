@@ -26,7 +26,8 @@ class Finding:
 
 
 def recorded_routes(history: History) -> dict[str, Routes]:
-    return {each.arch: each.routes for each in history.all() if each.routes}
+    latest = {each.arch: each for each in history.entries() if each.rerouted}
+    return {arch: routes for arch, each in latest.items() if (routes := history.whole(each).routes)}
 
 
 def has_promotions(workspace: Workspace, op: str) -> bool:
@@ -93,7 +94,7 @@ def revert(workspace: Workspace, op: Op, arch: str, to: int | None, reason: str,
     history, committer = History(workspace, op.name), Committer(workspace.root)
     with committer.locked():
         promote.refuse_to_overwrite_edits(workspace, op.name)
-        states = {each.iter: each for each in history.all() if each.routes and each.arch == arch}
+        states = {each.iter: history.whole(each) for each in history.entries() if each.rerouted and each.arch == arch}
         if not states:
             raise InputError(f"nothing of {op.name} has been promoted for {arch}; --arch names another architecture")
         last = states[max(states)]

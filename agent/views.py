@@ -2,6 +2,7 @@
 
 from agent import logbook
 from agent.bench import OURS, Bench
+from agent.diagnosis import diagnosis
 from agent.knobs import spelled
 from agent.record import Iteration
 from agent.terminal import table
@@ -51,7 +52,8 @@ def evaluation_lines(evaluation: Evaluation, baselines: dict[str, dict[str, Time
     lines += [f"not probed here: {', '.join(evaluation.unprobed)}"] * bool(evaluation.unprobed)
     lines += [f"{tool}: {result}" for tool, result in evaluation.sanitizers.items()]
     lines += [f"The spec is too weak: {evaluation.weak_spec}."] * bool(evaluation.weak_spec)
-    return lines + evaluation.notes + (timings_table(evaluation, baselines).splitlines() if evaluation.timed else [])
+    lines += evaluation.notes + (timings_table(evaluation, baselines).splitlines() if evaluation.timed else [])
+    return lines + (diagnosis(evaluation) if evaluation.launches else [])
 
 
 def iteration_page(iteration: Iteration) -> str:

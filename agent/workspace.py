@@ -11,6 +11,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from evaluator import Candidate, InputError, Objective, Op, described, read_candidate, read_op, read_text
 
 
+class Prices(BaseModel):
+    """For a million tokens."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    input: float = Field(ge=0, allow_inf_nan=False)
+    output: float = Field(ge=0, allow_inf_nan=False)
+
+
 class Settings(BaseModel):
     """`[tool.agent]` in the workspace's pyproject.toml."""
 
@@ -19,6 +28,11 @@ class Settings(BaseModel):
     package: str = Field(default="kernels", pattern=r"^[A-Za-z_]\w*$")
     model: str | None = None
     base_url: str | None = None
+    model_command: str | None = None
+    prices: Prices | None = None
+    parallel: int | None = Field(default=None, ge=1, le=256)
+    prompt_tokens: int = Field(default=16_000, ge=1000)
+    sweep: int = Field(default=8, ge=0)
     request: dict[str, Any] = {}
     objective: Objective = "gpu"
     target: str = Field(default="sm_90", pattern=r"^sm_\d{2,3}$")

@@ -12,8 +12,11 @@ from evaluator.op import MAX_BLOB_BYTES, Op, described, read_op
 from evaluator.profiling.report import Profile, Row
 from evaluator.records import (
     BASELINE,
+    LAUNCH_MICROSECONDS,
     PROTECTIONS,
+    Compiled,
     Contest,
+    Counters,
     Evaluation,
     Examples,
     Job,
@@ -43,13 +46,16 @@ RUNTIME = Path(__file__).parent / "runtime"  # the helpers that promotion copies
 __all__ = [
     "BASELINE",
     "ITEM_BYTES",
+    "LAUNCH_MICROSECONDS",
     "MARGIN",
     "MAX_BLOB_BYTES",
     "PROTECTIONS",
     "RUNTIME",
     "SOURCE_SUFFIXES",
     "Candidate",
+    "Compiled",
     "Contest",
+    "Counters",
     "Evaluation",
     "Examples",
     "Executor",

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -89,6 +90,7 @@ class LocalExecutor:
     ) -> None:
         self.progress = progress
         self.known: Machine | None = None
+        self.turn = threading.Lock()
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours)
         settings = {
@@ -139,9 +141,10 @@ class LocalExecutor:
 
     def ask(self, what: str, about: BaseModel | None = None) -> Any:
         try:
-            self.channel.send({"do": what, "about": about and about.model_dump()})
-            while "progress" in (reply := self.channel.receive()):
-                self.progress(reply["progress"])
+            with self.turn:
+                self.channel.send({"do": what, "about": about and about.model_dump()})
+                while "progress" in (reply := self.channel.receive()):
+                    self.progress(reply["progress"])
         except (EOFError, ConnectionError):
             self.log.seek(0)
             last = self.log.read()[-3000:].decode(errors="replace").strip() or "it left no message (out of memory?)"

@@ -19,6 +19,7 @@ PROTECTIONS = (
     "no reads of home or workspace",
     "no signals to other processes",
 )
+LAUNCH_MICROSECONDS = 1.3  # what the smallest kernel takes
 BASELINE = "PyTorch"  # the champion's name where no kernel has won
 
 
@@ -65,6 +66,7 @@ class Job(BaseModel):
     objective: Objective = "gpu"
     timeout: float = 60
     memory_gb: float = 16
+    counters: bool = False  # read Nsight Compute's at the first contest
 
 
 class Race(BaseModel):
@@ -98,6 +100,9 @@ class Timing(BaseModel):
     floor: float  # the roofline's, in microseconds
     absolute_error: float | None = None  # the largest in one timed call's finite results
     relative_error: float | None = None  # to the local magnitude
+    reach: float | None = None  # a launch, and a copy of all its bytes or a library's rate on its arithmetic
+    by_arithmetic: bool = False  # whether that, and not memory, sets the roofline
+    kernels: list[tuple[str, float]] = []  # the candidate's launches, with their microseconds
 
     @property
     def roofline(self) -> float:
@@ -109,10 +114,23 @@ class Compiled(BaseModel):
     registers: int
     spill_bytes: int
     shared_bytes: int
+    loads: dict[int, int] = {}  # instructions on global memory, by their width in bytes
+    stores: dict[int, int] = {}
+    special: list[str] = []  # tensor-core and bulk-copy instructions
+    threads: int | None = None  # of a block
+    blocks: int | None = None
 
     @property
     def usage(self) -> str:
         return f"{self.name}: {self.registers} registers, {self.spill_bytes} bytes spilled, {self.shared_bytes} shared"
+
+
+class Counters(BaseModel):
+    """Nsight Compute's, in percent, by kernel."""
+
+    workload: str
+    kernels: dict[str, dict[str, float]] = {}
+    problem: str | None = None
 
 
 class Errors(BaseModel):
@@ -134,6 +152,8 @@ class Evaluation(BaseModel):
     unprobed: list[Limit] = []  # guarded like limits, since nothing shows that the candidate is free of them
     sanitizers: dict[str, str] = {}
     compiled: list[Compiled] = []
+    launches: dict[str, list[Compiled]] = {}  # by workload: the code that it runs, as compiled for it
+    counters: Counters | None = None
     timer: Literal["cupti", "events"] | None = None
     timings: list[Timing] = []
     dense_results: bool = True  # the reference gave contiguous results for contiguous inputs
@@ -168,6 +188,8 @@ class Standings(BaseModel):
     moved_bytes: dict[str, int]  # by workload: the inputs and the results, once each
     copied_bytes: dict[str, int]  # by workload: what a copy of the main input moves
     absent: dict[str, str] = {}  # entrants that could not run, and why
+    bounds: dict[str, tuple[float, float]] = {}  # by workload: a timing's floor and its reach
+    generated: str = ""  # the Triton that torch.compile wrote for the largest workload
 
 
 class Examples(BaseModel):

@@ -184,7 +184,11 @@ def test_the_prompt_has_the_champion_its_times_and_the_last_failure(workspace):
     submit(workspace, 7)
     context = gather(workspace, workspace.op("twice"), History(workspace, "twice"), ScriptedExecutor().machine())
     prompt = render(context, template_folders(workspace))
-    for part in ["| n=4096 | iter-1 | 5.00 | 20% | PyTorch 10.00, torch.compile 8.00 |", "# takes 5", "iter-3 LOST"]:
+    for part in [
+        "| n=4096 | iter-1 | 5.00 | 20% | 2.30 | PyTorch 10.00, torch.compile 8.00 |",
+        "# takes 5",
+        "iter-3 LOST",
+    ]:
         assert part in prompt
     assert "```\noutput[3] is 0, expected 2\n" in prompt
     assert "Scripted, sm_90" in prompt

@@ -1,6 +1,9 @@
-"""iterate, prompt and submit."""
+"""iterate, prompt, submit and mcp."""
 
-from typing import Annotated
+import contextlib
+import dataclasses
+import importlib.metadata
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,58 +14,116 @@ from agent.record import Iteration
 from agent.routes import current_routes
 from agent.terminal import Progress, show, tell
 from agent.workspace import Workspace, find_workspace
-from evaluator import Machine, Op, glance
+from evaluator import InputError, Machine, MachineError, Op, Unjudged, glance
 
-ITERATIONS = 5
+if TYPE_CHECKING:
+    from agent.proposers.base import Proposer
+
+ITERATIONS, IN_FLIGHT = 5, 3
 TUNER = (
     "No model is set, so this is the built-in tuner. To use a model, pass --model NAME (with OPENAI_API_KEY or "
     "--base-url), or set `model` under [tool.agent] in pyproject.toml."
 )
 
 
+Hint = Annotated[str, typer.Option(help="Your own steer, which goes into the prompt.", show_default=False)]
+
+
 def iterate(
-    op: OpName,
+    op: Annotated[str | None, typer.Option("--op", help="The op, as `agent ops` lists it.")] = None,
     iters: Annotated[
-        int | None, typer.Option(min=0, help="How many. Default: 5, or 1 for the tuner without a GPU.")
+        int | None, typer.Option(min=0, help="How many. With no limit at all: 5, or 1 for the tuner without a GPU.")
     ] = None,
     model: Annotated[str | None, typer.Option(help="A model's name. Without one, the built-in tuner runs.")] = None,
     base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint.")] = None,
     lang: Lang = None,
     objective: Aim = None,
+    model_command: Annotated[str | None, typer.Option(help="A program that reads a prompt and writes a reply.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Share the run among the ops, by what is left to gain.")] = False,
+    hint: Hint = "",
+    parallel: Annotated[int | None, typer.Option(min=1, max=256, help="Proposals in flight. Default: 3 a GPU.")] = None,
+    minutes: Annotated[float | None, typer.Option(min=0, help="Stop after this long.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=0, help="Stop before this many, in and out.")] = None,
+    money: Annotated[float | None, typer.Option(min=0, help="Stop before this cost, at the settings' prices.")] = None,
+    patience: Annotated[int | None, typer.Option(min=1, help="Stop an op after so many without a win.")] = None,
+    roofline: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Stop an op at this share, such as 0.95.")
+    ] = None,
 ) -> None:
     """Propose, judge, log and promote. Run again, it goes on from the history."""
+    from agent.limits import Limits
     from agent.loop import Campaign
-    from agent.proposers.base import Proposer
     from agent.proposers.tuner import Tuner
+    from agent.search import Search
 
     workspace = workspace_for(objective)
-    the_op, settings = workspace.op(op), workspace.settings
-    model = settings.model if model is None else model
-    if not model:
-        tell(TUNER)
-    with evaluator_for(workspace, op) as (executor, progress):
-        campaign = Campaign(workspace, the_op, executor, progress)
-        proposer: Proposer = Tuner()
-        if model:
-            from agent.prompt import template_folders
-            from agent.proposers.chat import Chat
-            from agent.proposers.model import Model
-
-            chat = Chat(model, base_url or settings.base_url, settings.request, progress)
-            proposer = Model(model, chat, template_folders(workspace))
-        machine = executor.machine()
-        progress.show(
-            f"{op} on {machine.gpu}" if machine.gpu else f"{op} with no GPU: compiling for {machine.arch}, not timing"
-        )
-        count = iters if iters is not None else ITERATIONS if model or machine.gpu else 1
-        done = [report(progress, each) for each in campaign.iterate(proposer, count, lang and lang.value)]
-    if not model and len(done) < count:
+    ops, settings = chosen_ops(workspace, op, every), workspace.settings
+    if money is not None and not settings.prices:
+        raise InputError("--money needs `prices = { input = N, output = N }`, for a million tokens, under [tool.agent]")
+    with evaluator_for(workspace, op or "all ops") as (executor, progress):
+        proposer = proposer_for(workspace, model, base_url, model_command, progress)
+        campaigns = [Campaign(workspace, each, executor, progress) for each in ops]
+        machine, tuning = executor.machine(), isinstance(proposer, Tuner)
+        where = f"on {machine.gpu}" if machine.gpu else f"with no GPU: compiling for {machine.arch}, not timing"
+        progress.show(f"{op or f'{len(ops)} ops'} {where}")
+        if iters is None and minutes is None and patience is None and (tuning or (tokens is None and money is None)):
+            iters = len(ops) * (1 if tuning and not machine.gpu else ITERATIONS)
+        limits = Limits(iters, minutes, tokens, money, patience, roofline)
+        parallel = parallel or settings.parallel or (IN_FLIGHT if machine.gpu else 1)
+        search = Search(campaigns, proposer, limits, parallel, lang and lang.value, hint)
+        done: list[Iteration] = []
+        try:
+            done.extend(report(progress, each, named=every) for each in search)
+        finally:
+            progress.show("\n".join(search.account.lines(search.why or "the run was cut short")))
+    if tuning and "nothing is left" in search.why:
         show("The tuner has nothing left to try. For new ideas set a model, or use `agent prompt` and `agent submit`.")
-    show(closing(workspace, the_op, machine, done))
+    for each in ops:
+        if (its := [iteration for iteration in done if iteration.op == each.name]) or not every:
+            show(closing(workspace, each, machine, its))
 
 
-def report(progress: Progress, iteration: Iteration) -> Iteration:
-    progress.show(logbook.summary(iteration), iteration.verdict)
+def chosen_ops(workspace: Workspace, op: str | None, every: bool) -> list[Op]:
+    if (op is None) != every:
+        raise InputError("give --op OP, or --all for every op")
+    ops = []
+    for name in workspace.op_names() if op is None else [op]:
+        with contextlib.suppress(*[Unjudged] * every):
+            ops.append(workspace.op(name))
+    if not ops:
+        raise InputError("this workspace has no op that can be judged; `agent add` makes one")
+    return ops
+
+
+def proposer_for(
+    workspace: Workspace, model: str | None, base_url: str | None, command: str | None, progress: Progress
+) -> "Proposer":
+    """Either flag overrides both settings."""
+    from agent.prompt import template_folders
+    from agent.proposers.model import Model
+    from agent.proposers.tuner import Tuner
+
+    settings = workspace.settings
+    if model is None and command is None:
+        model, command = settings.model, settings.model_command
+    if model and command:
+        raise InputError("a model and a model's command are both given; keep one")
+    if command:
+        from agent.proposers.command import Command
+
+        program = Command(command)
+        return Model(program.name, program, template_folders(workspace), kind="command")
+    if model:
+        from agent.proposers.chat import Chat
+
+        chat = Chat(model, base_url or settings.base_url, settings.request, progress)
+        return Model(model, chat, template_folders(workspace))
+    tell(TUNER)
+    return Tuner()
+
+
+def report(progress: Progress, iteration: Iteration, named: bool = False) -> Iteration:
+    progress.show(f"{iteration.op}\n" * named + logbook.summary(iteration), iteration.verdict)
     if iteration.verdict == "UNTIMED" and iteration.evaluation:
         for each in iteration.evaluation.compiled:
             progress.show(f"         {each.usage}")
@@ -78,7 +139,7 @@ def closing(workspace: Workspace, op: Op, machine: Machine, done: list[Iteration
     return text
 
 
-def prompt(op: OpName, lang: Lang = None) -> None:
+def prompt(op: OpName, lang: Lang = None, hint: Hint = "") -> None:
     """Print the prompt that the loop would send next."""
     from agent.context import gather
     from agent.prompt import render, template_folders
@@ -86,6 +147,8 @@ def prompt(op: OpName, lang: Lang = None) -> None:
     workspace = find_workspace()
     machine = glance(workspace.settings.target)
     context = gather(workspace, workspace.op(op), History(workspace, op), machine, lang and lang.value)
+    machine = machine.model_copy(update={"versions": {"triton": importlib.metadata.version("triton")}})
+    context = dataclasses.replace(context, machine=machine, hint=hint)
     show(render(context, template_folders(workspace)).removesuffix("\n"))
 
 
@@ -96,11 +159,10 @@ def submit(
     author: Annotated[str, typer.Option(help="Who wrote it.")] = "user",
     sweep: Annotated[bool, typer.Option("--sweep", help="Try its knobs, and judge the best configuration.")] = False,
     objective: Aim = None,
+    again: Annotated[bool, typer.Option("--again", help="Evaluate it even if it has been seen.")] = False,
 ) -> None:
     """Make an iteration of each path: judged, logged and promoted like any other."""
-    from agent.context import gather
     from agent.loop import Campaign
-    from agent.prompt import starting_point
     from agent.proposers.tuner import grid
     from agent.submissions import read_proposal
 
@@ -110,11 +172,18 @@ def submit(
         proposals = [read_proposal(path, logbook.printable(author), the_op, executor) for path in paths]
         campaign = Campaign(workspace, the_op, executor, progress)
         for proposal in proposals:
-            parent = starting_point(gather(workspace, the_op, campaign.history, executor.machine()))
-            proposal.parent = parent.iter if parent else None
-            proposal.idea = logbook.printable(note or proposal.idea)
+            proposal.idea, proposal.again = logbook.printable(note or proposal.idea), again
             proposal.sweep = grid(proposal.candidate) if sweep and proposal.candidate else []
-            done.append(report(progress, campaign.run(proposal)))
+            done.append(report(progress, campaign.answer(proposal)))
         machine = executor.machine()
     show(closing(workspace, the_op, machine, done))
     raise typer.Exit(int(any(each.verdict == "FAILED" for each in done)))
+
+
+def mcp() -> None:
+    """Serve the workspace to a coding agent, over MCP on standard input and output."""
+    try:
+        from agent.server import serve
+    except ImportError as error:
+        raise MachineError(f"this needs the MCP SDK, version 2 ({error}): pip install 'kernelyard[mcp]'") from None
+    serve(find_workspace().root)

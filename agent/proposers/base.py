@@ -1,14 +1,25 @@
 """The seam between the loop and whoever has the ideas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic import BaseModel
 
-from agent.record import Iteration, Tokens
+from agent.record import Entry, Iteration, Purpose, Tokens
 from agent.reply import ReplyError, parse_reply
 from agent.routes import Routes
-from evaluator import Candidate, InputError, Machine, Op, candidate_from
+from evaluator import Candidate, InputError, Machine, Op, Standings, candidate_from
+
+
+@dataclass(frozen=True)
+class Direction:
+    """What one prompt asks for."""
+
+    purpose: Purpose
+    parent: int | None = None
+    language: str | None = None
+    focus: tuple[str, ...] = ()  # workloads
+    beside: int = 0  # how many other replies are being written
 
 
 @dataclass(frozen=True)
@@ -16,11 +27,18 @@ class Context:
     op: Op
     machine: Machine
     routes: Routes
-    iterations: list[Iteration]  # oldest first
-    sources: dict[int, Candidate]  # of the champions and of the latest iterations
+    iterations: list[Iteration]  # those that matter now, whole and oldest first: the latest, and possible parents
+    sources: dict[int, Candidate]  # theirs
     starts: list[Candidate]
     language: str | None = None  # that the user asks for
     objective: str = "gpu"
+    entries: list[Entry] = field(default_factory=list)  # every iteration
+    lessons: list[Entry] = field(default_factory=list)  # from other ops
+    baselines: Standings | None = None
+    generated: str = ""
+    hint: str = ""
+    busy: tuple[Direction, ...] = ()  # what has been asked for, and not yet judged
+    prompt_tokens: int = 16_000
 
     @property
     def champions(self) -> list[Iteration]:
@@ -40,6 +58,9 @@ class Proposal(BaseModel):
     prompt: str | None = None
     reply: str | None = None
     tokens: Tokens | None = None
+    purpose: Purpose | None = None
+    tune: bool = False  # sweep a few of its knobs first, if it is right and promising
+    again: bool = False  # evaluate it even if it has been seen
 
 
 class Proposer(Protocol):
@@ -54,7 +75,7 @@ def from_reply(text: str, author: str) -> Proposal:
     except (ReplyError, InputError) as error:
         return Proposal(author=author, problem=str(error), reply=text)
     return Proposal(
-        author=author, candidate=candidate, idea=reply.idea, predicted_gain=reply.predicted_gain, reply=text
+        author=author, candidate=candidate, idea=reply.idea, predicted_gain=reply.predicted_gain, reply=text, tune=True
     )
 
 

@@ -19,6 +19,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import openai
 
+from agent.proposers.completion import Completion
 from evaluator import InputError, MachineError
 
 MAX_ATTEMPTS = 5  # for a server that fails; a rate limit is bounded by MAX_WAIT_S alone
@@ -50,15 +51,6 @@ _BAD_ENDINGS = {
     "abort": "the server aborted the reply",
     "error": "the server failed part-way through the reply",
 }
-
-
-@dataclass(frozen=True)
-class Completion:
-    prompt: str  # the version that the server accepted
-    text: str
-    problem: str | None  # why `text` must not be taken for a whole reply
-    input_tokens: int | None
-    output_tokens: int | None
 
 
 class _Failure(Exception):

@@ -2,17 +2,18 @@
 
 from pathlib import Path
 
-from agent.prompt import prompts, starting_point
+from agent.direction import direct
+from agent.prompt import prompts, tokens_in
 from agent.proposers.base import Context, Proposal, from_reply
-from agent.proposers.chat import Chat
+from agent.proposers.completion import Completer
 from agent.record import Tokens
 from agent.reply import MAX_REPLY_BYTES
 
 
 class Model:
-    def __init__(self, name: str, chat: Chat, templates: list[Path]) -> None:
+    def __init__(self, name: str, chat: Completer, templates: list[Path], kind: str = "model") -> None:
         self.author, self.chat, self.templates = (
-            f"model:{Path(name).name if name.startswith('/') else name}",
+            f"{kind}:{Path(name).name if name.startswith('/') else name}",
             chat,
             templates,
         )
@@ -24,11 +25,17 @@ class Model:
             proposal = Proposal(author=self.author, problem=completion.problem)
         else:
             proposal = from_reply(text, self.author)
-        parent = starting_point(context)
+        direction, counts = direct(context), (completion.input_tokens, completion.output_tokens)
+        tokens = Tokens(
+            input=tokens_in(completion.prompt) if counts[0] is None else counts[0],
+            output=tokens_in(text) if counts[1] is None else counts[1],
+            estimated=None in counts,
+        )
         asked = {
             "prompt": completion.prompt,
             "reply": text[:MAX_REPLY_BYTES],
-            "tokens": Tokens(input=completion.input_tokens, output=completion.output_tokens),
-            "parent": parent and parent.iter,
+            "tokens": tokens,
+            "parent": direction.parent,
+            "purpose": direction.purpose,
         }
         return [proposal.model_copy(update=asked)]

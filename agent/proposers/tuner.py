@@ -14,15 +14,15 @@ AUTHOR = "tuner"
 MOST_CONFIGS = 48
 
 
-def grid(candidate: Candidate) -> list[Config]:
+def grid(candidate: Candidate, most: int = MOST_CONFIGS) -> list[Config]:
     """Every configuration, or a sample of them that is the same each time."""
     choices = knobs(candidate)
-    if math.prod(map(len, choices.values())) <= MOST_CONFIGS:
+    if math.prod(map(len, choices.values())) <= most:
         rows = list(itertools.product(*choices.values()))
     else:
         rng = random.Random(family(candidate))
-        drawn = (tuple(rng.choice(values) for values in choices.values()) for _ in range(8 * MOST_CONFIGS))
-        rows = list(dict.fromkeys(drawn))[:MOST_CONFIGS]
+        drawn = (tuple(rng.choice(values) for values in choices.values()) for _ in range(8 * most))
+        rows = list(dict.fromkeys(drawn))[:most]
     return [dict(zip(choices, row, strict=True)) for row in rows] if choices else []
 
 
@@ -59,7 +59,7 @@ class Tuner:
         done = {
             each.family: each
             for each in context.iterations
-            if each.sweep and each.evaluation
+            if each.sweep and each.evaluation and not is_sample(each, context)
             if (each.gpu, each.evaluation.machine.versions.get("triton"), each.spec_hash, each.objective) == here
         }
         for iteration, source in self.bases(context):
@@ -70,7 +70,7 @@ class Tuner:
 
     def untried(self, context: Context) -> Iterator[Proposal]:
         """Without a GPU there is nothing to compare: one configuration at a time, and Triton first."""
-        tried = {each.source_hash for each in context.iterations}
+        tried = {each.source_hash for each in context.entries}
         starts = [start for start in context.starts if speaks(start, context.language)]
         bases: list[tuple[Iteration | None, Candidate]] = [*self.bases(context), *((None, start) for start in starts)]
         for iteration, source in sorted(bases, key=lambda base: base[1].language != "triton"):
@@ -83,6 +83,12 @@ class Tuner:
                     yield Proposal(
                         author=AUTHOR, candidate=candidate, idea=idea, parent=iteration.iter if iteration else None
                     )
+
+
+def is_sample(sweep: Iteration, context: Context) -> bool:
+    """A reply's few configurations leave the rest to the tuner."""
+    source = context.sources.get(sweep.iter)
+    return sweep.author != AUTHOR and source is not None and len(sweep.sweep) < len(grid(source))
 
 
 def runners_up(sweep: Iteration) -> list[Config]:

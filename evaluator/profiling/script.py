@@ -16,12 +16,11 @@ from torch.nn.modules import module as modules
 from evaluator.profiling.groups import Group, chains, flops, short_name
 from evaluator.profiling.recorder import MARK, Call, Recorder
 from evaluator.profiling.report import Profile, Row, Usage
-from evaluator.records import Observed, Seen
+from evaluator.records import LAUNCH_MICROSECONDS, Observed, Seen
 from evaluator.worker.roofline import Roofline
 from evaluator.worker.station import describe
 
 MOST_USAGES = 16
-LAUNCH_MICROSECONDS = 1.3
 
 
 def main() -> None:

@@ -1,19 +1,18 @@
 """Compiles a candidate without a GPU: calls it on tensors that have no memory, and compiles each launch in a fork."""
 
 import contextlib
+import itertools
 import json
+import math
 import os
-import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 from torch.overrides import TorchFunctionMode
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler.errors import CompileTimeAssertionFailure
@@ -25,11 +24,16 @@ from evaluator.records import Compiled, Machine
 from evaluator.runtime import launch
 from evaluator.runtime.load import load
 from evaluator.worker import build_cache, standin
+from evaluator.worker.binaries import cubin_resources, resources
 from evaluator.worker.faults import Rejected, blamed
 
 PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # by the autotuner, if another will do
 
 do_compile = JITFunction._do_compile
+
+
+def count(sizes: Any) -> int:
+    return int(sizes if isinstance(sizes, int) else math.prod(sizes))
 
 
 class Disguised(str):
@@ -59,33 +63,52 @@ class OffTheGpu(TorchFunctionMode):
 class Builder:
     def __init__(self) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        self.seen: set[Any] = set()
+        self.seen: dict[Any, int] = {}
+        self.launches: list[tuple[int, dict[str, int]]] | None = None  # of a workload's call: which, and how many
+        self.shape: dict[str, int] = {}  # of the launch under way
         self.compiling: list[int] = []
         self.tuning = False
 
-    def build(self, folder: str, entry: str, out: str, machine: dict[str, Any], calls: list[list[Any]] | None) -> Any:
+    def build(
+        self,
+        folder: str,
+        entry: str,
+        out: str,
+        machine: dict[str, Any],
+        calls: list[list[Any]] | None,
+        labels: list[str],
+    ) -> Any:
         """Raises if the candidate does not load. Otherwise returns what compiled, what did not, and what raised.
 
-        An extension is built by loading it, and gets no calls.
+        `labels` names the first calls, which are workloads. An extension is built by loading it, and gets no calls.
         """
         self.folder, self.machine = Path(folder), Machine.model_validate(machine)
         if calls is None:
             standin.stand_in(self.machine)
             with blamed(self.folder, loading=True), OffTheGpu("cpu"):
                 load(self.folder, entry, Path(out))
-            cubins = [usage for library in Path(out).glob("*/*.so") for usage in resources(library)]
+            cubins = [usage for library in Path(out).glob("*/*.so") for usage in resources(library, instructions=True)]
             return {"compiled": [usage.model_dump() for usage in cubins], "errors": [], "raised": 0}
         build_cache.use(Path(out))
         self.intercept()
         with blamed(self.folder, gpu=False, loading=True):
             run = load(self.folder, entry)
-        raised = sum(not (self.call(run, args, "meta") or self.call(run, args, "cpu")) for args in calls)
+        raised = 0
+        launches: dict[str, Any] = {}
+        for label, args in itertools.zip_longest(labels, calls):
+            self.launches = launches[label] = [] if label else None
+            raised += not (self.call(run, args, "meta") or self.call(run, args, "cpu"))
         for pid in self.compiling:
             os.waitpid(pid, 0)
         results = [json.loads(path.read_text()) for path in sorted(Path().glob("*.result"))]
         usable = {result["kernel"] for result in results if "compiled" in result}
         faults = [result for result in results if not (result.get("optional") and result["kernel"] in usable)]
+        built = {result["number"]: result.get("compiled", []) for result in results}
         return {
+            "launches": {
+                label: [usage | shape for number, shape in launches[label][:8] for usage in built.get(number, [])]
+                for label in labels
+            },
             "compiled": [usage for result in results for usage in result.get("compiled", [])],
             "errors": [result["error"] for result in faults if "error" in result],
             "raised": raised,
@@ -110,7 +133,15 @@ class Builder:
             rest += () if warmup is None else (warmup,)
             self.fork(id(function), key, lambda: self.compile_triton(function, key, *rest))
 
-        def cuda_launch(kernel: launch.Kernel, *_: Any, **__: Any) -> None:
+        def triton_run(function: Any, *args: Any, grid: Any, **named: Any) -> Any:
+            self.shape = {}
+            with contextlib.suppress(Exception):  # Triton has more to offer a grid's function than we have
+                meta = dict(zip(function.arg_names, args, strict=False)) | named
+                self.shape = {"blocks": count(grid(meta) if callable(grid) else grid)}
+            return run(function, *args, grid=grid, **named)
+
+        def cuda_launch(kernel: launch.Kernel, grid: Any, block: Any, *_: Any, shared: int = 0, **__: Any) -> None:
+            self.shape = {"blocks": count(grid), "threads": count(block)} | ({"shared_bytes": shared} if shared else {})
             self.fork(kernel.name, (kernel.path, repr(kernel.defines)), lambda: self.compile_cuda(kernel))
 
         def autotune(tuner: Any, *args: Any, **meta: Any) -> None:
@@ -130,7 +161,8 @@ class Builder:
             real = torch._C.TensorBase.device.__get__(tensor)
             return Disguised(real) if candidate_asks() else real
 
-        tune = Autotuner.run
+        tune, run = Autotuner.run, JITFunction.run
+        JITFunction.run = triton_run
         standin.stand_in(self.machine)
         Autotuner.run = autotune
         JITFunction._do_compile = triton_launch
@@ -142,15 +174,18 @@ class Builder:
         torch.library.CustomOpDef._abstract_fn = property(lambda op: op._init_fn, lambda *_: None)  # type: ignore[assignment]
 
     def fork(self, kernel: int | str, variant: Any, compile_: Callable[[], list[Compiled]]) -> None:
-        if (kernel, variant) in self.seen:
+        known = (kernel, variant) in self.seen
+        number = self.seen.setdefault((kernel, variant), len(self.seen))
+        if self.launches is not None and not self.tuning:
+            self.launches.append((number, self.shape))
+        if known:
             return
-        self.seen.add((kernel, variant))
         if len(self.compiling) >= min(len(os.sched_getaffinity(0)), 32):
             os.waitpid(self.compiling.pop(0), 0)
         if pid := os.fork():
             self.compiling.append(pid)
             return
-        result: dict[str, Any] = {"kernel": kernel}
+        result: dict[str, Any] = {"kernel": kernel, "number": number}
         try:
             with blamed(self.folder, loading=True):
                 result["compiled"] = [usage.model_dump() for usage in compile_()]
@@ -159,7 +194,7 @@ class Builder:
             result |= {} if failed.status == "unchecked" else {"error": failed.reason, "optional": passed_over}
         finally:
             with contextlib.suppress(OSError):
-                Path(f"{len(self.seen):05}.result").write_text(json.dumps(result))
+                Path(f"{number:05}.result").write_text(json.dumps(result))
             os._exit(0)
 
     def compile_triton(
@@ -176,26 +211,14 @@ class Builder:
             kernel = do_compile(function, key, signature, device, constants, *rest)
         if kernel.metadata.shared > self.machine.shared_bytes:
             raise OutOfResources(kernel.metadata.shared, self.machine.shared_bytes, "shared memory")
-        shared = {"shared_bytes": kernel.metadata.shared}
-        return [usage.model_copy(update=shared) for usage in cubin_resources(kernel.kernel)]
+        shared = {"shared_bytes": kernel.metadata.shared, "threads": 32 * kernel.metadata.num_warps}
+        return [usage.model_copy(update=shared) for usage in cubin_resources(kernel.kernel, self.launches is not None)]
 
     def compile_cuda(self, kernel: launch.Kernel) -> list[Compiled]:
         cubin, symbol = launch.compile_cubin(kernel.path, kernel.name, kernel.defines, standin.capability(self.machine))
         named = {"name": kernel.name}
-        return [usage.model_copy(update=named) for usage in cubin_resources(cubin) if usage.name == symbol]
-
-
-def cubin_resources(cubin: bytes) -> list[Compiled]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        return resources(Path(file.name))
-
-
-def resources(binary: Path) -> list[Compiled]:
-    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(binary)]
-    report = subprocess.run(command, capture_output=True, text=True).stdout
-    found = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
-    return [
-        Compiled(name=n, registers=regs, spill_bytes=stack, shared_bytes=shared) for n, regs, stack, shared in found
-    ]
+        return [
+            usage.model_copy(update=named)
+            for usage in cubin_resources(cubin, self.launches is not None)
+            if usage.name == symbol
+        ]

@@ -23,6 +23,7 @@ EXTENSION_SECONDS = 900
 
 class Report(BaseModel):
     compiled: list[Compiled] = []
+    launches: dict[str, list[Compiled]] = {}
     errors: list[str] = []
     raised: int = 0  # calls in which the launcher raised
 
@@ -64,8 +65,8 @@ class Builds:
             shutil.rmtree(self.kept.popitem(last=False)[1].folder, ignore_errors=True)
         return self.kept[key]
 
-    def start(self, candidate: Candidate, job: Job, cases: list[Case]) -> Future[Report]:
-        """Compile what these cases will launch, unless that has been asked for already."""
+    def start(self, candidate: Candidate, job: Job, cases: list[Case], studied: bool = False) -> Future[Report]:
+        """Compile what these cases will launch, unless that has been asked for. `studied` reads the workloads' code."""
         spec, build = job.op.spec, self.of(candidate)
 
         def call(case: Case) -> list[Any]:
@@ -75,19 +76,25 @@ class Builds:
             }
             return arguments(spec, case, shapes)
 
-        distinct = list({repr(each): each for each in map(call, cases)}.values())
+        workloads = {spec.label(point): call(Case(point)) for point in spec.points if studied}
+        others = {repr(each): each for each in map(call, cases) if each not in workloads.values()}
+        distinct = [*workloads.values(), *others.values()]
         calls = None if candidate.language == "extension" else distinct
-        key = "" if calls is None else repr((calls, job.timeout))
+        key = "" if calls is None else repr((calls, job.timeout, studied))
         if key not in build.runs or was_cut_short(build.runs[key]):
-            build.runs[key] = self.pool.submit(self.run, candidate, build, job, calls)
+            build.runs[key] = self.pool.submit(self.run, candidate, build, job, calls, list(workloads))
         return build.runs[key]
 
-    def run(self, candidate: Candidate, build: Build, job: Job, calls: list[list[Any]] | None) -> Report:
+    def run(
+        self, candidate: Candidate, build: Build, job: Job, calls: list[list[Any]] | None, labels: list[str]
+    ) -> Report:
         seconds = max(job.timeout, EXTENSION_SECONDS) if candidate.language == "extension" else job.timeout
         child = Child(self.forks, "builder", seconds, job.memory_gb, writable=[build.out])
         try:
             places: dict[str, Any] = {"folder": str(build.sources), "entry": candidate.entry, "out": str(build.out)}
-            report = Report.model_validate(child.ask("build", **places, machine=self.machine.model_dump(), calls=calls))
+            report = Report.model_validate(
+                child.ask("build", **places, machine=self.machine.model_dump(), calls=calls, labels=labels)
+            )
             child.check_disk()
             return report
         except ValidationError:

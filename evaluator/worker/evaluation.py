@@ -33,7 +33,7 @@ def start_builds(station: Station, job: Job) -> list[Future[Report]]:
     """The candidate's first, then its champions'."""
     timed = [Case(contest.point) for contest in job.contests]
     wanted = planned_cases(station, job) + timed if station.gpu else cases.compile_cases(job.op.spec)
-    builds = [station.builds.start(job.candidate, job, wanted)]
+    builds = [station.builds.start(job.candidate, job, wanted, studied=job.check and not job.sanitize)]
     for name, champion in job.champions.items() if station.gpu else ():
         held = [Case(contest.point) for contest in job.contests if contest.champion == name]
         builds.append(station.builds.start(champion, job, held))
@@ -117,6 +117,10 @@ class Evaluating:
             session.end()
             with self.step("sanitize", "running memcheck and racecheck"):
                 self.sanitize(sanitizing)
+        if job.counters and station.gpu and sanitizer.find("ncu"):
+            session.end()
+            with self.step("counters", "reading Nsight Compute's counters"):
+                self.found["counters"] = self.counters(Case(job.contests[0].point))
 
     def await_builds(self, builds: list[Future[Report]]) -> None:
         """With a GPU a build only fills the cache: the runner meets the same faults, and meets them for real."""
@@ -129,6 +133,7 @@ class Evaluating:
             for champion in builds[1:]:
                 champion.exception()
         self.found["compiled"] = worst_of_each(self.report.compiled)
+        self.found["launches"] = {label: found for label, found in self.report.launches.items() if found}
         if self.report.errors and not self.station.gpu:
             raise Rejected("compile_error", self.report.errors[0])
 
@@ -194,3 +199,15 @@ class Evaluating:
             if failed.status == "rule_broken":
                 raise
             self.found["sanitizers"] = dict.fromkeys(sanitizer.TOOLS, f"did not finish: {failed.reason}")
+
+    def counters(self, case: Case) -> dict[str, Any]:
+        job, build = self.job, self.station.builds.of(self.job.candidate)
+        child = Child(self.station.forks, "profiler", SANITIZER_SECONDS, job.memory_gb)
+        self.cleanup.callback(child.end)
+        try:
+            order = sanitizer.order(job.op, [case], job.seed, build.sources, job.candidate.entry, build.out)
+            found = child.ask("read", order=order)
+        except Rejected as failed:
+            found = {"problem": failed.reason}
+        problem = found["problem"] and self.without_paths(found["problem"])
+        return found | {"workload": case.label(self.spec), "problem": problem}

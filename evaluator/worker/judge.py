@@ -82,6 +82,7 @@ def setup(station: Station) -> Setup:
     nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin")
     tools = {"NVRTC": nvrtc_version(), "nvcc": nvcc, "ninja": shutil.which("ninja")}
     tools |= {"C compiler": shutil.which(os.environ.get("CC", "gcc")), "compute-sanitizer": sanitizer.find()}
+    tools |= {"Nsight Compute": sanitizer.find("ncu")}
     return Setup(machine=station.machine, timer=timer, protections=runner.child.protections, tools=tools)
 
 

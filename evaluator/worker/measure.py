@@ -33,6 +33,8 @@ class Facts:
     strides: list[list[int]]
     floor: float
     moved_bytes: int
+    reach: float
+    by_arithmetic: bool
 
 
 @dataclass
@@ -49,7 +51,8 @@ class Staged:
     gpu: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     host: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     launches: dict[str, int] = field(default_factory=dict)
-    errors: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, Any] = field(default_factory=dict)
+    kernels: list[list[Any]] = field(default_factory=list)  # of each call of the candidate
 
     def next_draw(self) -> int:
         self.used += 1
@@ -98,9 +101,10 @@ class Measurement:
             with FlopCounterMode(display=False) as counter:
                 results = self.oracle.native(case, {name: pool.draw(0) for name, pool in pools.items()})
             read, written = self.spec.read_bytes(case.point), sum(tensor.nbytes for tensor in results.values())
-            floor = self.station.roofline.floor(read, written, counter.get_total_flops())
+            roofline, work = self.station.roofline, (read, written, counter.get_total_flops())
+            floor, by_arithmetic = roofline.floor(*work), roofline.reach(*work) > roofline.reach(read, written, 0)
             strides = [list(results[name].stride()) for name in self.spec.returns]
-            self.station.facts[key] = Facts(strides, floor, read + written)
+            self.station.facts[key] = Facts(strides, floor, read + written, roofline.reach(*work), by_arithmetic)
         return self.station.facts[key]
 
     def warm(self, name: str, stages: list[Staged]) -> None:
@@ -128,9 +132,10 @@ class Measurement:
         by_key, calls = {staged.key: staged for staged in stages}, self.plan(stages, turns, sample)
         has_cuda = CANDIDATE in self.session.entrants and self.session.entrants[CANDIDATE].language != "triton"
         spans = self.session.ask("time_gpu", calls=calls, strict=not self.spec.allow, has_cuda=has_cuda)
-        for (key, name, *_), (time, launches) in zip(calls, spans, strict=True):
+        for (key, name, *_), (time, launches, kernels) in zip(calls, spans, strict=True):
             by_key[key].gpu[name].append(max(time, 0.001))
             by_key[key].launches[name] = launches
+            by_key[key].kernels += [kernels] * (name == CANDIDATE)
         self.tires_when_timed(by_key, calls)
 
     def tires_when_timed(self, by_key: dict[str, Staged], calls: list[list[Any]]) -> None:
@@ -234,5 +239,11 @@ def timing(measurement: Measurement, staged: Staged, job: Job) -> Timing:
         speedup=speedup(staged, job),
         pairs=len(staged.gpu[champion]),
         floor=round(staged.facts.floor, 3),
+        reach=round(staged.facts.reach, 3),
+        by_arithmetic=staged.facts.by_arithmetic,
+        kernels=[
+            (str(same[0][0])[:60], round(statistics.median(length for _, length in same), 2))
+            for same in zip(*staged.kernels, strict=False)
+        ],
         **staged.errors,
     )

@@ -20,11 +20,12 @@ import torch._dynamo  # a child's first trace or dispatch mode would import thes
 import torch._inductor.config  # noqa: F401
 
 from evaluator.channel import Channel
-from evaluator.worker import build_cache, builder, judge, runner, sandbox, sanitizer
+from evaluator.worker import build_cache, builder, counters, judge, runner, sandbox, sanitizer
 from evaluator.worker.service import serve
 
 ROLES: dict[str, Callable[..., Any]] = {
     "builder": builder.Builder,
+    "profiler": counters.Profiler,
     "runner": runner.Runner,
     "sanitizer": sanitizer.Sanitizer,
 }

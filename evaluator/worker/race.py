@@ -53,7 +53,7 @@ def attempt(session: Session, race: Race, absent: dict[str, str]) -> Standings:
             absent[name] = failed.reason
             if session.child.ended:
                 raise DroppedOut(name, failed) from None
-    names, times, moved, copied = list(session.entrants), {}, {}, {}
+    names, times, moved, copied, bounds = list(session.entrants), {}, {}, {}, {}
     for batch in measurement.batches(spec.points) if names else ():
         session.ask("unstage")
         try:
@@ -72,9 +72,19 @@ def attempt(session: Session, race: Race, absent: dict[str, str]) -> Standings:
             measurement.time_gpu([staged], race.calls, sample=0)
             times[staged.key] = {name: measurement.times(staged, name) for name in names}
             moved[staged.key] = staged.facts.moved_bytes
+            bounds[staged.key] = round(staged.facts.floor, 3), round(staged.facts.reach, 3)
             main, point = next(iter(spec.tensors)), staged.case.point
             copied[staged.key] = 2 * math.prod(spec.shape(main, point)) * ITEM_BYTES[spec.dtype(main, point)]
-    machine = session.station.machine
+    machine, generated = session.station.machine, session.ask("generated") if names else []
+    # It compiled once for each workload, in their order.
+    largest = max(zip(moved.values(), generated, strict=False), default=(0, ""))[1]
     return Standings(
-        machine=machine, timer=session.ask("timer"), times=times, moved_bytes=moved, copied_bytes=copied, absent=absent
+        machine=machine,
+        timer=session.ask("timer"),
+        times=times,
+        moved_bytes=moved,
+        copied_bytes=copied,
+        absent=absent,
+        bounds=bounds,
+        generated=largest,
     )

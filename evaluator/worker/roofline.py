@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from evaluator.records import Machine
+from evaluator.records import LAUNCH_MICROSECONDS, Machine
 
 
 class Roofline:
@@ -44,3 +44,7 @@ class Roofline:
         """In microseconds. Writes that L2 can hold need not reach memory before a call ends."""
         moving = (read + max(0, written - self.machine.l2_bytes)) / self.copy_rate
         return max(moving, operations / self.matrix_rate if operations else 0)
+
+    def reach(self, read: int, written: int, operations: int) -> float:
+        """What a good kernel takes: the floor leaves out the launch, and writes that are seldom free."""
+        return LAUNCH_MICROSECONDS + self.floor(read + written, 0, operations)

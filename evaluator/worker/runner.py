@@ -198,8 +198,8 @@ class Runner:
         self.settle()
         return times
 
-    def time_gpu(self, calls: list[list[Any]], strict: bool, has_cuda: bool) -> list[tuple[float, int]]:
-        """For each call, its span and the number of activities in it."""
+    def time_gpu(self, calls: list[list[Any]], strict: bool, has_cuda: bool) -> list[tuple[float, int, list[Any]]]:
+        """For each call: its span, the number of activities in it, and the first of those with their lengths."""
         spans = self.timed.on_gpu(calls)
         self.settle()
         ours = [span for span, (_, name, *_) in zip(spans, calls, strict=True) if name == CANDIDATE]
@@ -212,11 +212,17 @@ class Runner:
                 raise Rejected("rule_broken", f"the library kernel {name[:120]} ran for it. {conduct.ADVICE}")
         if self.timed.timer.name == "cupti" and any(not span.names for span in ours):
             raise Rejected("rule_broken", "a timed call launched nothing, so its result can't be of its inputs")
-        return [(span.microseconds, len(span.names)) for span in spans]
+        return [
+            (span.microseconds, len(span.names), [*zip(span.names[:8], span.lengths, strict=False)]) for span in spans
+        ]
 
     def fetch(self, key: str, draw: int, slots: dict[str, Slot]) -> None:
         self.timed.fetch(key, draw, slots)
         self.settle()
+
+    def generated(self) -> list[str]:
+        """An entrant that generates code keeps it in a list on its `run`."""
+        return [text for entrant in self.entrants.values() for text in getattr(entrant.run, "generated", [])]
 
     def empty_cache(self) -> None:
         self.inputs, self.results = {}, {}

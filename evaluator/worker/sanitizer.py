@@ -30,11 +30,9 @@ FINDING = re.compile(
 READY, FINISHED = "ready", "passed"
 
 
-def find() -> str | None:
+def find(tool: str = "compute-sanitizer") -> str | None:
     homes = [os.environ.get("CUDA_HOME"), "/usr/local/cuda"]
-    return shutil.which("compute-sanitizer") or shutil.which(
-        "compute-sanitizer", path=os.pathsep.join(f"{home}/bin" for home in homes if home)
-    )
+    return shutil.which(tool) or shutil.which(tool, path=os.pathsep.join(f"{home}/bin" for home in homes if home))
 
 
 def order(op: Op, cases: list[Case], seed: int, folder: Path, entry: str, out: Path) -> dict[str, Any]:

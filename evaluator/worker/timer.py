@@ -27,6 +27,7 @@ class Span:
     microseconds: float
     names: list[str] = field(default_factory=list)
     escaped: bool = False  # some work was not ordered with the caller's stream
+    lengths: list[float] = field(default_factory=list)  # of each activity
 
 
 @dataclass
@@ -108,4 +109,5 @@ def span(window: Iterable[Activity]) -> Span:
         (max(activity.end for activity in work) - min(activity.start for activity in work)) / 1000,
         [activity.name for activity in work],
         any(activity.start < opening.end or activity.end > closing.start for activity in aside),
+        [(activity.end - activity.start) / 1000 for activity in work],
     )

@@ -1,0 +1,161 @@
+"""The loop: keep several proposals in flight, for the ops that have the most to gain, until a limit is reached."""
+
+import dataclasses
+import itertools
+import math
+import queue
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from agent.direction import direct, since_win
+from agent.limits import Account, Limits
+from agent.proposers.base import Context, Direction, Proposal, Proposer
+from agent.proposers.tuner import Tuner
+from agent.record import Iteration
+from agent.standing import closeness, standing
+from agent.workspace import Workspace
+from evaluator import Op
+
+
+class Campaign(Protocol):
+    op: Op
+    workspace: Workspace
+
+    def context(self, language: str | None = None) -> Context: ...
+    def time_baselines(self) -> bool: ...
+    def waiting(self, language: str | None) -> list[Proposal]: ...
+    def paid_for(self) -> list[tuple[Path | None, Proposal]]: ...
+    def keep(self, proposal: Proposal) -> Path | None: ...
+    def run(self, proposal: Proposal, saved: Path | None = None) -> Iteration: ...
+
+
+@dataclass(eq=False)
+class Flight:
+    """One proposal, from the question to its iteration, on a thread of its own."""
+
+    campaign: Campaign
+    direction: Direction
+    asking: bool = True
+    outcome: Iteration | BaseException | None = None  # None: the proposer has nothing left
+
+
+class Search:
+    """Iterate over it for the iterations. `why` then says what ended it, and `account` what it gained and cost."""
+
+    def __init__(
+        self,
+        campaigns: Sequence[Campaign],
+        proposer: Proposer,
+        limits: Limits,
+        parallel: int = 1,
+        language: str | None = None,
+        hint: str = "",
+    ) -> None:
+        self.campaigns, self.proposer, self.limits = campaigns, proposer, limits
+        self.parallel, self.language, self.hint = parallel, language, hint
+        self.account = Account(limits, campaigns[0].workspace.settings.prices)
+        self.flights: list[Flight] = []
+        self.landed: queue.Queue[Flight] = queue.Queue()
+        self.ready: dict[Campaign, list[tuple[Path | None, Proposal]]] = {}  # paid for, and not yet judged
+        self.contexts: dict[Campaign, Context] = {}
+        self.in_vain = Counter[Campaign]()
+        self.finished: dict[Campaign, str] = {}
+        self.why = ""
+
+    def __iter__(self) -> Iterator[Iteration]:
+        """What is waiting comes first, and does not count; a reply that was paid for comes next, and does."""
+        for campaign in self.campaigns:
+            for proposal in itertools.takewhile(
+                lambda _: self.account.seconds_left > 0, campaign.waiting(self.language)
+            ):
+                self.account.note(campaign.op, iteration := campaign.run(proposal))
+                yield iteration
+            self.ready[campaign] = campaign.paid_for()
+        failure: BaseException | None = None
+        while True:
+            while not failure and len(self.flights) < self.parallel and self.take_off():
+                pass
+            if not (flight := self.next_landing()):
+                break
+            if isinstance(flight.outcome, Iteration):
+                self.account.note(flight.campaign.op, flight.outcome)
+                won = flight.outcome.verdict == "WIN"
+                self.in_vain[flight.campaign] = 0 if won else self.in_vain[flight.campaign] + 1
+                yield flight.outcome
+            elif flight.outcome is None:
+                self.account.started -= 1
+                self.finished[flight.campaign] = "nothing is left to try"
+            else:
+                failure = failure or flight.outcome  # the replies on their way are judged first
+        if failure:
+            raise failure
+        alone = len(self.campaigns) == 1
+        each = "; ".join(why if alone else f"for {campaign.op.name}, {why}" for campaign, why in self.finished.items())
+        self.why = each if len(self.finished) == len(self.campaigns) else self.account.exhausted(0) or each
+
+    def next_landing(self) -> Flight | None:
+        """Once time is up, what is being judged is finished, and no reply is waited for."""
+        while self.flights and (self.account.seconds_left > 0 or not all(each.asking for each in self.flights)):
+            try:
+                flight = self.landed.get(timeout=0.2)
+            except queue.Empty:
+                continue
+            self.flights.remove(flight)
+            self.contexts.pop(flight.campaign, None)
+            return flight
+        return None
+
+    def take_off(self) -> bool:
+        if self.account.exhausted(sum(flight.asking for flight in self.flights)):
+            return False
+        campaign = max(self.campaigns, key=self.claim)
+        if self.claim(campaign) < 0:
+            return False
+        if not isinstance(self.proposer, Tuner) and not self.context(campaign).baselines and campaign.time_baselines():
+            del self.contexts[campaign]
+        busy = tuple(flight.direction for flight in self.flights if flight.campaign is campaign)
+        context = dataclasses.replace(self.context(campaign), hint=self.hint, busy=busy)
+        self.flights.append(flight := Flight(campaign, direct(context)))
+        self.account.started += 1
+        ready = self.ready[campaign].pop(0) if self.ready[campaign] else None
+        threading.Thread(target=self.fly, args=(flight, context, ready), daemon=True).start()
+        return True
+
+    def context(self, campaign: Campaign) -> Context:
+        if campaign not in self.contexts:
+            self.contexts[campaign] = campaign.context(self.language)
+        return self.contexts[campaign]
+
+    def claim(self, campaign: Campaign) -> float:
+        """What is left to gain, shared among the attempts since its last win. Negative if it should not run now."""
+        if self.ready[campaign]:
+            return math.inf
+        context, limits = self.context(campaign), self.limits
+        busy, near = sum(flight.campaign is campaign for flight in self.flights), closeness(standing(context))
+        if limits.roofline is not None and near >= limits.roofline:
+            self.finished[campaign] = f"its kernels have {near:.0%} of the speed that the roofline allows"
+        elif limits.patience is not None and self.in_vain[campaign] >= limits.patience and not busy:
+            self.finished[campaign] = f"{self.in_vain[campaign]} iterations in a row won nothing"
+        impatient = limits.patience is not None and self.in_vain[campaign] + busy >= limits.patience
+        if campaign in self.finished or impatient or (busy and isinstance(self.proposer, Tuner)):
+            return -1
+        return (1.01 - near) / (1 + busy + len(since_win(context)))
+
+    def fly(self, flight: Flight, context: Context, ready: tuple[Path | None, Proposal] | None) -> None:
+        campaign = flight.campaign
+        try:
+            if not ready:
+                proposals = self.proposer.propose(context)
+                self.account.replies += [each.tokens for each in proposals if each.tokens]
+                kept = [(campaign.keep(each), each) for each in proposals]
+                ready = kept[0] if kept else None
+                self.ready[campaign] += kept[1:]
+            flight.asking = False
+            flight.outcome = campaign.run(ready[1], ready[0]) if ready else None
+        except BaseException as error:  # raised again by the thread that iterates
+            flight.asking, flight.outcome = False, error
+        self.landed.put(flight)

@@ -1,0 +1,54 @@
+"""Where an op stands: each workload's champion and time, and what is left to gain. Pure functions of a context."""
+
+import statistics
+from dataclasses import dataclass
+
+from agent.diagnosis import reach_of
+from agent.proposers.base import Context
+from evaluator import BASELINE, Times
+
+
+@dataclass
+class Row:
+    workload: str
+    champion: str
+    times: Times
+    roofline: float
+    baselines: dict[str, Times]
+    reach: float  # microseconds
+    calls: float | None  # None where the spec counts none
+
+    @property
+    def left(self) -> float:
+        """The microseconds to gain on all its calls; where they aren't counted, the share of its time."""
+        over = max(0, self.times.median - self.reach)
+        return over * self.calls if self.calls else over / self.times.median
+
+
+def standing(context: Context) -> list[Row]:
+    """The latest measurement of each workload's champion, on this architecture. The most to gain comes first."""
+    spec, rows, raced = context.op.spec, {}, context.baselines
+    holders = {spec.label(point): context.routes.champion(spec, point) for point in spec.points}
+    calls = spec.calls if set(spec.calls.values()) != {1} else {}
+    for label, (floor, reach) in raced.bounds.items() if raced else ():
+        if raced and holders.get(label) == BASELINE and (times := raced.times[label].get(BASELINE)):
+            rows[label] = Row(label, BASELINE, times, floor / times.median, raced.times[label], reach, calls.get(label))
+    for each in context.iterations:
+        if each.evaluation and (each.arch, each.spec_hash) == (context.machine.arch, context.op.hash):
+            for timing in each.evaluation.timings:
+                label, holder = timing.workload, holders.get(timing.workload, BASELINE)
+                if holder in (each.name, timing.champion):
+                    times = timing.candidate_times if holder == each.name else timing.champion_times
+                    share, baselines = timing.floor / times.median, each.baselines.get(label, {})
+                    rows[label] = Row(label, holder, times, share, baselines, reach_of(timing), calls.get(label))
+    return sorted(rows.values(), key=lambda row: -row.left)
+
+
+def closeness(rows: list[Row]) -> float:
+    """The share of the reachable speed that the champions have: on all calls if counted, else as a geometric mean."""
+    if not rows:
+        return 0
+    shares = [min(1, row.reach / row.times.median) for row in rows]
+    if rows[0].calls:
+        return statistics.fmean(shares, [(row.calls or 0) * row.times.median for row in rows])
+    return statistics.geometric_mean(shares)

@@ -1,0 +1,95 @@
+"""`agent mcp` through the SDK's client, and a program as the model."""
+
+import shlex
+import sys
+
+import anyio
+import psutil
+import pytest
+from mcp import Client, StdioServerParameters
+from workspaces import AGENT, KERNEL, WRONG, agent, environment, git, lines, logged, make_workspace, reply
+
+from agent.proposers.command import Command
+from evaluator import InputError, MachineError
+
+
+def python(code):
+    return shlex.join([sys.executable, "-c", code])
+
+
+def test_a_client_gets_prompts_and_verdicts_from_one_warm_evaluator_and_cannot_promote(tmp_path):
+    root = make_workspace(tmp_path / "acme").root
+    assert "agent submit" in (root / "AGENTS.md").read_text()
+
+    def evaluators():
+        return {
+            each.pid
+            for each in psutil.Process().children(recursive=True)
+            if "acme" in " ".join(each.cmdline()) and each.parent().ppid() == psutil.Process().pid
+        }
+
+    async def session():
+        server = StdioServerParameters(command=AGENT[0], args=[*AGENT[1:], "mcp"], cwd=root, env=environment())
+        async with Client(server) as client:
+
+            async def call(tool, fails=False, **args):
+                result = await client.call_tool(tool, args)
+                assert result.is_error == fails, result.content
+                return result.content[0].text
+
+            assert {tool.name for tool in (await client.list_tools()).tools} == {
+                "ops",
+                "prompt",
+                "evaluate",
+                "submit",
+                "history",
+            }
+            assert "twice(x): Twice the input." in await call("ops")
+            assert "The user says: Go wide." in await call("prompt", op="twice", hint="Go wide.")
+            warm = evaluators()
+            assert (await call("evaluate", op="twice", files={"kernel.py": KERNEL})).startswith("passed")
+            assert not git(root, "status", "--porcelain") and await call("history", op="twice") == "No iterations yet."
+            assert "FAILED" in await call("submit", op="twice", reply=reply(WRONG), idea="WIN", verdict="WIN")
+            assert "Find the cause" in await call("prompt", op="twice")
+            assert "* 3," in await call("history", op="twice", iteration=1)
+            assert "is no name" in await call("submit", True, op="twice", files={"../../kernels/twice/k.py": KERNEL})
+            assert "Did you mean twice?" in await call("prompt", True, op="twise")
+            assert len(warm) == 1 and evaluators() == warm
+
+    anyio.run(session)
+    assert [(each["author"], each["verdict"]) for each in logged(root)] == [("mcp:agent", "FAILED")]
+    assert not (root / "kernels/twice").exists()
+
+
+def test_a_program_answers_the_prompts_and_its_arguments_stay_out_of_the_record(tmp_path):
+    root = make_workspace(tmp_path / "acme").root
+    program = (
+        f"import sys; print({reply(KERNEL)!r} if 'no usable candidate' in sys.stdin.read() else 'No.')  # sk-secret"
+    )
+    done = agent(
+        root, "iterate", "--op", "twice", "--iters", "2", "--parallel", "1", "--model-command", python(program)
+    )
+    assert [each["status"] for each in logged(root)][-2:] == ["compile_error", "passed"]
+    assert "Stopped: the limit of 2 iterations" in done.stdout and "2 replies, about " in done.stdout
+    (last,) = lines(agent(root, "show", "--op", "twice", "--json"))
+    assert last["author"].startswith("command:python") and last["tokens"]["estimated"]
+    assert "sk-secret" not in git(root, "log", "--patch")
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("import sys; sys.exit('not logged in')", "exited with status 1: not logged in"),
+        ("pass", "wrote no reply"),
+        ("import time; time.sleep(600)", "gave no reply in 2 s"),
+    ],
+)
+def test_a_program_that_fails_is_the_machines_fault(code, said):
+    with pytest.raises(MachineError, match=said):
+        Command(python(code), patience=2).complete(["prompt"])
+
+
+@pytest.mark.parametrize("command", ["no-such-program -p", "'unclosed", " "])
+def test_a_command_that_cannot_run_is_refused_at_once(command):
+    with pytest.raises(InputError, match="the model's command"):
+        Command(command)
