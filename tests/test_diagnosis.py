@@ -96,7 +96,7 @@ def test_without_leave_to_read_counters_the_cause_is_kept():
 
 
 def test_only_kernels_and_calls_are_taken_from_inductors_module():
-    module = "k = async_compile.triton('k', '''\n@heuristics(meta='/some/path')\n@triton.jit\ndef triton_k(x):\n    pass\n''')\n"
+    module = "k = compile('''\n@heuristics(meta='/some/path')\n@triton.jit\ndef triton_k(x):\n    pass\n''')\n"
     module += "def call():\n    triton_k.run(x)\n    buf0 = extern_kernels.mm(x, y)\n"
     assert triton_in(module) == "@triton.jit\ndef triton_k(x):\n    pass\n\n# It calls: triton_k.run, extern_kernels.mm"
 
