@@ -69,11 +69,11 @@ def bound(timing: Timing, kernels: list[Compiled], machine: Machine) -> str:
     if timing.candidate_times.median <= NEAR * reach:
         by = "the launch" if reach < 2 * LAUNCH_MICROSECONDS else "arithmetic" if timing.by_arithmetic else "memory"
         return f"Bound by {by}: little is left."
+    if timing.candidate_times.median < 2 * LAUNCH_MICROSECONDS and len(timing.kernels) < 2:
+        return "Bound by latency: only a shorter chain of loads and barriers that wait for each other will help."
     found = "; ".join(dict.fromkeys(causes(timing, kernels, machine)))
     if found:
         return f"Likely bounds: {found}."
-    if reach < 4 * LAUNCH_MICROSECONDS:
-        return "Bound by latency: shorten the chain of loads and barriers that wait for each other."
     return "No plain cause: look for second reads, too few loads in flight, instructions per element, or a last wave."
 
 
