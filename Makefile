@@ -11,6 +11,7 @@ run: install
 install: .venv/installed
 
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q agent evaluator
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 test-model: .venv/installed-real-model .venv/installed-dev

@@ -7,7 +7,7 @@ from typing import Any
 from agent.drafts import Added, Draft, is_random, summary, tested
 from agent.excerpt import defined, excerpt, used
 from agent.infer import Inferred, infer, spec_of
-from evaluator import Examples, InputError, LocalExecutor, Observed, read_text
+from evaluator import Asking, Examples, InputError, Observed, read_text
 
 STEPS = (1, 2, 8, 128)  # if the function refuses awkward sizes, keep to multiples of these
 RESERVED = {"run", "inputs"}  # what these names mean in a reference
@@ -56,7 +56,7 @@ def description(examples: Examples) -> str:
     return summary(next(filter(None, said), f"{examples.function}, from {Path(examples.path).name}."))
 
 
-def make_op(name: str, examples: Examples, executor: LocalExecutor) -> Added:
+def make_op(name: str, examples: Examples, executor: Asking) -> Added:
     calls = executor.observe(examples).calls
     if not calls:
         raise InputError(f"`examples()` in {examples.path} returns none; return a list of argument tuples")
@@ -68,7 +68,7 @@ def make_op(name: str, examples: Examples, executor: LocalExecutor) -> Added:
 
 
 def specified(
-    name: str, found: Inferred, usages: list[dict[str, Any]], about: str, reference: str, executor: LocalExecutor
+    name: str, found: Inferred, usages: list[dict[str, Any]], about: str, reference: str, executor: Asking
 ) -> Added:
     """`usages` adds to each example's workload."""
     failed: list[Added] = []

@@ -20,16 +20,14 @@ def gather(workspace: Workspace, op: Op, history: History, machine: Machine, lan
     routes, entries = current_routes(workspace, op, machine.arch), history.entries()
     ours = comparable(entries, op, machine.arch)
     timed = [each for each in ours if each.over_baseline]
+    timed = [each for each in timed if each.gpu == machine.gpu] or timed
+    folders = {kernel.folder for kernel in routes.kernels.values()}
     wanted = entries[-RECENT:] + timed[:1] + timed[-1:] + rivals(ours, set(routes.kernels))
-    folders = {kernel.iter for kernel in routes.kernels.values()}
-    wanted += [each for each in ours if each.rerouted and each.iter in folders]
-    families = {each.family for each in wanted}
-    wanted += {
-        (each.family, each.gpu, each.tools): each for each in ours if each.swept and each.family in families
-    }.values()
-    iterations = [
-        history.whole(each) for _, each in sorted({(each.iter, each.folder): each for each in wanted}.items())
-    ]
+    champions = [each for each in ours if each.rerouted and each.folder in folders]
+    families = {each.family for each in wanted + champions}
+    sweeps = {(each.family, each.gpu, each.tools): each for each in ours if each.swept and each.family in families}
+    by_number = {each.iter: each for each in [*sweeps.values(), *wanted, *champions]}  # a merge repeats numbers
+    iterations = [history.whole(each) for _, each in sorted(by_number.items())]
     raced = baselines.cached(op, machine) if machine.gpu else None
     return Context(
         op,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from agent.logbook import printable
-from evaluator import InputError, LocalExecutor, Op, SpecTest
+from evaluator import Asking, InputError, Op, SpecTest
 
 LIBRARY = {"matmul", "convolution"}
 SELECTING = re.compile(r"softmax|logsumexp|topk|attention")
@@ -77,7 +77,7 @@ def spec_toml(spec: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, dict.fromkeys(texts))) + "\n"
 
 
-def tested(draft: Draft, executor: LocalExecutor, libraries: bool = True) -> Added:
+def tested(draft: Draft, executor: Asking, libraries: bool = True) -> Added:
     """Raises for what can never be an op. Without `libraries`, no library call is allowed to its candidates."""
     if draft.unjudged:
         return Added(draft.op, draft.notes, None, None, "; ".join(draft.unjudged))

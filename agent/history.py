@@ -1,14 +1,16 @@
 """Reads the history of a workspace, and adds iterations to it."""
 
+import bisect
 import functools
 import json
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from agent import logbook
 from agent.index import Index, number_of
+from agent.pages import log_pages
 from agent.record import FORMAT, Entry, Iteration, Summary
 from agent.workspace import Workspace, present
 from evaluator import Candidate, InputError, described, read_text
@@ -48,18 +50,37 @@ class History:
         return list(map(self.record, self.index.names()))
 
     def whole(self, entry: Summary) -> Iteration:
-        return self.record(f"{entry.folder}.json")
+        return self.record(entry.file)
+
+    def latest_routes(self) -> dict[str, Entry]:
+        """By architecture, the iteration whose routes are in force."""
+        return {each.arch: each for each in self.entries() if each.rerouted}
+
+    def enter(self, iteration: Iteration, reroutes: bool) -> None:
+        """Give it its place at the end. Call under the history's lock."""
+        iteration.iter, iteration.token = self.next_number(), secrets.token_hex(3)
+        if reroutes:
+            iteration.after = last.file if (last := self.latest_routes().get(iteration.arch)) else ""
 
     def next_number(self) -> int:
         return max(map(number_of, self.index.names()[-1:]), default=0) + 1
 
-    def get(self, number: int | None) -> Iteration:
-        """None is the latest."""
-        found = next((name for name in reversed(self.index.names()) if number in (None, number_of(name))), None)
-        if not found:
-            which = "iterations" if number is None else f"iteration {number}"
+    def numbered(self, number: int | None, start: str = "") -> list[str]:
+        """The records of a number, or the last. A merge may leave several; `start` begins the rest of a name."""
+        names = self.index.names()
+        first = bisect.bisect_left(names, number, key=number_of) if number is not None else max(len(names) - 1, 0)
+        end = bisect.bisect_right(names, number, key=number_of) if number is not None else len(names)
+        if not (found := [name for name in names[first:end] if name.partition("-")[2].startswith(start)]):
+            which = "iterations" if number is None else f"iteration {number}{'-' * bool(start)}{start}"
             raise InputError(f"{self.op} has no {which}; `agent log --op {self.op}` lists what there is")
-        return self.record(found)
+        return found
+
+    def get(self, number: int | None, start: str = "") -> Iteration:
+        """None is the latest."""
+        return self.record(self.numbered(number, start)[-1])
+
+    def parent(self, child: Summary) -> Iteration | None:
+        return self.get(child.parent, child.parent_hash or "") if child.parent else None
 
     def sources(self, folder: str, entry: str, source_hash: str) -> Candidate:
         place = self.root / "candidates" / self.op / folder
@@ -79,11 +100,9 @@ class History:
     def files(self, iteration: Iteration, candidate: Candidate | None, kernels: Mapping[str, str | None]) -> dict:
         """All that an iteration writes, in the order to write it: a record never names what is not yet there."""
         sources = candidate.files if candidate else {}
-        log = self.folder / "LOG.md"
-        before = log.read_text(encoding="utf-8") if log.exists() else logbook.log_page(self.op, self.entries())
         return {
             **{f"candidates/{self.op}/{iteration.folder}/{name}": text for name, text in sources.items()},
-            f"history/{self.op}/{iteration.folder}.json": iteration.model_dump_json(indent=1) + "\n",
-            f"history/{self.op}/LOG.md": before + logbook.log_entry(iteration, *self.entries()[-1:]),
+            f"history/{self.op}/{iteration.file}": iteration.model_dump_json(indent=1) + "\n",
+            **log_pages(self.op, [*self.entries(), iteration.listed], everything=not (self.folder / "log").is_dir()),
             **kernels,
         }

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from agent.commit import write_whole
+from agent.journal import write_whole
 from agent.proposers.base import Proposal
 
 

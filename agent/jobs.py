@@ -3,20 +3,35 @@
 import itertools
 import secrets
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
 
 from agent.history import History
 from agent.routes import Routes
 from agent.workspace import Settings
 from evaluator import Candidate, Contest, Evaluation, Executor, Job, Op, Point, between, distance
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 AHEAD = 8  # builds that may be asked for before their turn
 
 
+def side_by_side(executor: Executor, work: Callable[[Item], Result], items: list[Item]) -> Iterator[Result]:
+    """In order, with twice as many under way as there are cards, so that none waits for a build."""
+    if (cards := getattr(executor, "cards", 1)) == 1:
+        yield from map(work, items)
+        return
+    with ThreadPool(2 * cards) as threads:  # unlike an executor's, its threads do not hold up an exit
+        yield from threads.imap(work, items)
+
+
 def in_turn(executor: Executor, jobs: list[Job]) -> Iterator[Evaluation]:
-    """Evaluate one after another, while the next are compiled on spare cores."""
+    """In order. With one card, the next are compiled on spare cores meanwhile."""
+    if getattr(executor, "cards", 1) > 1:
+        yield from side_by_side(executor, executor.evaluate, jobs)
+        return
     for job in jobs[:AHEAD]:
         executor.prepare(job)
     for job, later in itertools.zip_longest(jobs, jobs[AHEAD:]):

@@ -1,15 +1,13 @@
-"""An iteration in words: its lines in LOG.md and in the terminal, and its commit message."""
+"""An iteration in words: its lines in LOG.md, in the terminal and in its commit message."""
 
 import re
 import textwrap
-from collections.abc import Sequence
 
 from agent.record import Summary
 
 WIDTH = 110
-SPEC_CHANGED = "The spec changed here. The figures above do not compare with those below."
 OUTDATED = "Judged under an earlier spec: its figures no longer compare."
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -42,20 +40,3 @@ def notes(iteration: Summary) -> list[str]:
 
 def summary(iteration: Summary) -> str:
     return "\n".join([headline(iteration), *(f"         {line}" for line in notes(iteration))])
-
-
-def log_entry(iteration: Summary, previous: Summary | None = None) -> str:
-    """Indented, so that Markdown shows it as it is, whatever a model wrote."""
-    changed = previous is not None and previous.spec_hash != iteration.spec_hash
-    return f"\n{SPEC_CHANGED}\n" * changed + "\n" + textwrap.indent(summary(iteration), "    ") + "\n"
-
-
-def log_page(op: str, iterations: Sequence[Summary]) -> str:
-    return f"# {op}\n\nEvery iteration, oldest first. `agent show --op {op} N` has the rest of one.\n" + "".join(
-        map(log_entry, iterations, [None, *iterations])
-    )
-
-
-def commit_message(iteration: Summary) -> str:
-    gain = f" {iteration.speedup.ratio:.2f}x over {', '.join(iteration.over)}" if iteration.speedup else ""
-    return f"{iteration.op} {iteration.name}: {iteration.verdict}{gain}"[:100] + f"\n{log_entry(iteration)}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from agent import logbook, promote
+from agent import promote
 from agent.baselines import measured, over_best
 from agent.changes import change
 from agent.commit import Committer
@@ -16,6 +16,8 @@ from agent.jobs import Jobs, replay
 from agent.judgement import Judged, judge, repeated, seen
 from agent.knobs import config_of, family, spelled
 from agent.limits import Limits, cost
+from agent.merges import contenders
+from agent.pages import commit_message
 from agent.proposers import tuner
 from agent.proposers.base import Context, Proposal, Proposer
 from agent.record import Iteration
@@ -57,13 +59,14 @@ class Campaign:
         return bool(machine.gpu and measured(self.op, self.executor, machine))
 
     def waiting(self, language: str | None) -> list[Proposal]:
-        """For a GPU: champions of an earlier spec, starting candidates, and what was logged without a GPU."""
+        """For a GPU: champions from a merge or an earlier spec, what was logged without a GPU, and starts."""
         machine = self.executor.machine()
         if not machine.gpu:
             return []
         iterations, promoted = self.history.entries(), all_routes(self.workspace, self.op.name).get(machine.arch)
+        folders = {kernel.folder for kernel in promoted.kernels.values()} if promoted else set()
         here = [each for each in iterations if each.gpu and each.arch == machine.arch]
-        again = [each for each in iterations if promoted and each.name in promoted.kernels]
+        again = [each for each in iterations if each.rerouted and each.folder in folders]
         timed_once = {each.source_hash for each in iterations if each.gpu}
         again += [each for each in iterations if each.verdict == "UNTIMED" and each.source_hash not in timed_once]
         proposals = [
@@ -71,6 +74,7 @@ class Campaign:
                 **each.model_dump(include={"author", "idea", "predicted_gain"}),
                 candidate=self.history.candidate(each),
                 parent=each.iter,
+                parent_hash=each.source_hash,
                 tune=each.verdict == "UNTIMED" and self.history.whole(each).reply is not None,
             )
             for each in again
@@ -84,7 +88,7 @@ class Campaign:
         for each in proposals:
             if each.candidate and each.candidate.hash not in judged:
                 unjudged.setdefault(each.candidate.hash, each)
-        return list(unjudged.values())
+        return contenders(self.history, machine.arch) + list(unjudged.values())
 
     def run(self, proposal: Proposal, saved: Path | None = None) -> Iteration:
         while True:
@@ -100,8 +104,7 @@ class Campaign:
 
     def answer(self, proposal: Proposal) -> Iteration:
         """For a proposal from outside, which is taken for the answer to the present prompt."""
-        direction = direct(self.context())
-        return self.run(proposal.model_copy(update={"parent": direction.parent, "purpose": direction.purpose}))
+        return self.run(proposal.answering(context := self.context(), direct(context)))
 
     def jobs(self) -> Jobs:
         routes = current_routes(self.workspace, self.op, self.executor.machine().arch)
@@ -122,7 +125,7 @@ class Campaign:
     def describe(self, proposal: Proposal, judged: Judged) -> Iteration:
         """The record, but for what depends on its number."""
         decision, candidate = judged.decision, judged.candidate
-        parent = self.history.get(proposal.parent) if proposal.parent else None
+        parent = self.history.get(proposal.parent, proposal.parent_hash or "") if proposal.parent else None
         first, second, clearance, *_ = [*judged.evaluations, None, None, None]
         standings = measured(self.op, self.executor, first.machine, first.timer) if first and decision.timings else None
         baselines, prices = standings.times if standings else {}, self.workspace.settings.prices
@@ -137,10 +140,11 @@ class Campaign:
             flags.append(f"Nothing can be promoted under this spec: {first.weak_spec}.")
         return Iteration(
             **proposal.model_dump(
-                include={"author", "predicted_gain", "parent", "prompt", "reply", "tokens", "purpose"}
+                include={"author", "predicted_gain", "parent", "prompt", "reply", "tokens", "purpose", "settles"}
             ),
             cost=cost(proposal.tokens, prices),
             repeats=judged.repeats,
+            parent_hash=parent.source_hash if parent else None,
             counters=judged.counters,
             profiled=judged.profiled,
             generated=standings.generated if standings and is_first else "",
@@ -173,7 +177,7 @@ class Campaign:
         )
 
     def land(self, iteration: Iteration, judged: Judged, jobs: Jobs, saved: Path | None) -> None:
-        iteration.iter = self.history.next_number()
+        self.history.enter(iteration, reroutes=iteration.verdict == "WIN")
         if iteration.verdict == "FAILED" and judged.evaluations:
             path = f"candidates/{self.op.name}/{iteration.folder}"
             iteration.reason += "\n" + replay(
@@ -186,7 +190,7 @@ class Campaign:
             archs = all_routes(self.workspace, self.op.name) | {iteration.arch: iteration.routes}
             kernels = promote.promotion(self.workspace, self.op, archs, {iteration.folder: judged.candidate})
         files = self.history.files(iteration, judged.candidate, kernels)
-        self.committer.commit(files, logbook.commit_message(iteration), [saved] if saved else [])
+        self.committer.commit(files, commit_message(iteration), [saved] if saved else [])
         if saved:
             self.inbox.release(saved)
 

@@ -59,7 +59,7 @@ def tried_line(entry: Summary, spec_hash: str) -> str:
 
 def recalled(entries: list[Entry], most: int) -> tuple[list[Entry], Counter[str]]:
     """The latest, then the wins, then the latest of each other idea that was measured; and a count of the rest."""
-    chosen = {each.folder: each for each in entries[len(entries) - min(len(entries), -(-most // 2)) :]}
+    chosen = {each.file: each for each in entries[len(entries) - min(len(entries), -(-most // 2)) :]}
     ideas = {each.idea for each in chosen.values()}
     for wanted in (("WIN", "REVERTED"), ("FLAT", "LOST"), ("FAILED", "UNTIMED")):
         room = min(most - len(chosen), -(-most // 4) if "WIN" in wanted else most)
@@ -67,7 +67,7 @@ def recalled(entries: list[Entry], most: int) -> tuple[list[Entry], Counter[str]
             if room <= 0:
                 break
             if each.verdict in wanted and each.idea not in ideas and not each.repeats:
-                chosen[each.folder], room = each, room - 1
+                chosen[each.file], room = each, room - 1
                 ideas.add(each.idea)
     rest = Counter(each.verdict for each in entries) - Counter(each.verdict for each in chosen.values())
     return sorted(chosen.values(), key=lambda each: each.iter), Counter[str](rest)

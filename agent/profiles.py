@@ -11,7 +11,7 @@ from agent.drafts import Added, op_name
 from agent.formats.files import checked, read_json
 from agent.infer import infer
 from agent.terminal import table
-from evaluator import InputError, LocalExecutor, Profile, Row, python_calling
+from evaluator import Asking, InputError, Profile, Row, python_calling
 
 
 def read_profile(path: Path) -> Profile:
@@ -72,7 +72,7 @@ def row_name(row: Row) -> str:
     return op_name("_".join([row.owner, *row.operations[: 3 * (row.kind == "chain")]]))
 
 
-def op_of(name: str, row: Row, executor: LocalExecutor) -> Added:
+def op_of(name: str, row: Row, executor: Asking) -> Added:
     if row.problem:
         raise InputError(f"row {row.row} can't be an op: {row.problem}. Write it as a function, and add that")
     found = infer([usage.observed for usage in row.usages])

@@ -1,6 +1,7 @@
 """An iteration's record. docs/history.md describes the format."""
 
 from datetime import UTC, datetime
+from statistics import geometric_mean
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
@@ -70,6 +71,10 @@ class Summary(BaseModel):
     limits: list[Limit] = []
     flags: list[str] = []
 
+    token: str = ""  # random, and part of the record's name, so that no two people's records ever share one
+    parent_hash: str | None = None  # its source's, since after a merge two iterations may share a number
+    after: str | None = None  # if it changed the routes: the record whose routes it found, or "" for none
+    settles: str | None = None  # the record, from the other side of a merge, whose kernel this one judged again
     restores: int | None = None
     repeats: int | None = None  # the iteration that had the same source; this one was then not evaluated
     purpose: Purpose | None = None  # what the prompt asked for
@@ -88,8 +93,13 @@ class Summary(BaseModel):
 
     @property
     def folder(self) -> str:
-        """Under candidates/<op>/; also the record's own name."""
+        """Under candidates/<op>/."""
         return f"{self.iter:04}-{self.source_hash or ''.join(filter(str.isdigit, self.time))[:14]}"
+
+    @property
+    def file(self) -> str:
+        """Under history/<op>/."""
+        return f"{self.folder}{'-' * bool(self.token)}{self.token}.json"
 
 
 class Entry(Summary):
@@ -99,6 +109,8 @@ class Entry(Summary):
     tools: str = ""  # the releases of torch and Triton
     swept: bool = False
     rerouted: bool = False
+    microseconds: float | None = None  # the geometric mean over the workloads
+    best: float | None = None  # the same of the champions that it left
 
 
 class Iteration(Summary):
@@ -123,6 +135,10 @@ class Iteration(Summary):
     def listed(self) -> Entry:
         short = {name: getattr(self, name) for name in Summary.model_fields}
         tools = releases(self.evaluation.machine) if self.evaluation else ""
+        if timings := self.evaluation.timings if self.evaluation and self.speedup else []:
+            held = [each.candidate_times if each.workload in self.taken else each.champion_times for each in timings]
+            short["microseconds"] = round(geometric_mean(each.candidate_times.mean for each in timings), 3)
+            short["best"] = round(geometric_mean(each.mean for each in held), 3)
         return Entry(**short, gpu=self.gpu, tools=tools, swept=bool(self.sweep), rerouted=bool(self.routes))
 
 

@@ -60,7 +60,9 @@ def read_table(workspace: Workspace, op: str) -> dict[str, Any]:
         table = json.loads(read_text(path, 10**8, "a table of routes"))
         return table | {"archs": {arch: Routes.model_validate(each) for arch, each in table["archs"].items()}}
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged. Write it again with `agent verify --op {op} --restore`") from None
+        raise InputError(
+            f"{path} is damaged. Run `agent verify --op {op} --restore`, or after a merge `agent settle`"
+        ) from None
 
 
 def all_routes(workspace: Workspace, op: str) -> dict[str, Routes]:

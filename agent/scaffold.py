@@ -4,7 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from agent.commit import commit_paths, new_repo, require_git
+from agent.commit import new_repo, require_git
+from agent.journal import commit_paths
 from agent.templating import render_template
 from agent.workspace import present, stock, stock_kernels
 from evaluator import InputError

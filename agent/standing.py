@@ -33,7 +33,9 @@ def standing(context: Context) -> list[Row]:
     for label, (floor, reach) in raced.bounds.items() if raced else ():
         if raced and holders.get(label) == BASELINE and (times := raced.times[label].get(BASELINE)):
             rows[label] = Row(label, BASELINE, times, floor / times.median, raced.times[label], reach, calls.get(label))
-    for each in context.iterations:
+    # Another card of the architecture speaks only where this one has not been timed.
+    on_this_card = [each for each in context.iterations if each.gpu == context.machine.gpu and each.speedup]
+    for each in on_this_card or context.iterations:
         if each.evaluation and (each.arch, each.spec_hash) == (context.machine.arch, context.op.hash):
             for timing in each.evaluation.timings:
                 label, holder = timing.workload, holders.get(timing.workload, BASELINE)

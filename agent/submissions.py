@@ -7,10 +7,10 @@ from agent.formats.results import results_of
 from agent.logbook import printable
 from agent.proposers.base import Proposal, from_reply, from_sources
 from agent.reply import MAX_REPLY_BYTES
-from evaluator import SOURCE_SUFFIXES, InputError, LocalExecutor, Op, read_candidate, read_text
+from evaluator import SOURCE_SUFFIXES, Asking, InputError, Op, read_candidate, read_text
 
 
-def read_proposal(path: Path, author: str, op: Op, executor: LocalExecutor) -> Proposal:
+def read_proposal(path: Path, author: str, op: Op, executor: Asking) -> Proposal:
     if not path.exists():
         raise InputError(f"{path} does not exist; give a source file, a folder of them, or a saved reply")
     if path.is_dir() or path.suffix.lower() in SOURCE_SUFFIXES:

@@ -17,6 +17,7 @@ def render_template(name: str, folders: Sequence[Path] = (Path(__file__).parent 
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        autoescape=jinja2.select_autoescape(["html.j2"], default_for_string=False),
     )
     try:
         return environment.get_template(name).render(values)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from agent import logbook, promote
+from agent import promote
 from agent.commit import Committer
 from agent.history import History
 from agent.jobs import Jobs, replay
+from agent.pages import commit_message
 from agent.record import Iteration
 from agent.routes import Routes, all_routes, no_routes
 from agent.workspace import Workspace
@@ -26,7 +27,7 @@ class Finding:
 
 
 def recorded_routes(history: History) -> dict[str, Routes]:
-    latest = {each.arch: each for each in history.entries() if each.rerouted}
+    latest = history.latest_routes()
     return {arch: routes for arch, each in latest.items() if (routes := history.whole(each).routes)}
 
 
@@ -114,7 +115,7 @@ def revert(workspace: Workspace, op: Op, arch: str, to: int | None, reason: str,
             raise InputError(f"{f'iter-{to}' if to else 'PyTorch'} is what runs already; there is nothing to revert")
         iteration = Iteration(
             op=op.name,
-            iter=history.next_number(),
+            iter=0,
             verdict="REVERTED",
             status="passed",
             reason=f"The routes of {f'iter-{to}' if to else 'PyTorch'} are back, in place of those of {last.name}.",
@@ -126,8 +127,9 @@ def revert(workspace: Workspace, op: Op, arch: str, to: int | None, reason: str,
             routes=routes,
             restores=to,
         )
+        history.enter(iteration, reroutes=True)
         kernels = promote.promotion(workspace, op, all_routes(workspace, op.name) | {arch: routes}, {})
-        committer.commit(history.files(iteration, None, kernels), logbook.commit_message(iteration))
+        committer.commit(history.files(iteration, None, kernels), commit_message(iteration))
     return iteration
 
 

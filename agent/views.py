@@ -1,10 +1,12 @@
 """Evaluations, iterations and benchmarks as text."""
 
+import shutil
+
 from agent import logbook
 from agent.bench import OURS, Bench
-from agent.diagnosis import diagnosis
+from agent.diagnosis import counted, diagnosis
 from agent.knobs import spelled
-from agent.record import Iteration
+from agent.record import Entry, Iteration
 from agent.terminal import table
 from evaluator import BASELINE, Evaluation, Machine, Times, geometric_mean
 
@@ -56,13 +58,53 @@ def evaluation_lines(evaluation: Evaluation, baselines: dict[str, dict[str, Time
     return lines + (diagnosis(evaluation) if evaluation.launches else [])
 
 
+def log_table(entries: list[Entry], specs: dict[str, str | None]) -> str:
+    """One line each. The idea is cut to the terminal's width, and for a failure gives way to the cause."""
+    several, gpus = len({each.op for each in entries}) > 1, {each.gpu for each in entries if each.gpu}
+    rows = [
+        [each.op] * several
+        + [f"{each.iter}{'*' * (each.spec_hash != specs.get(each.op))}", each.verdict]
+        + [each.gpu or ""] * (len(gpus) > 1)
+        + [
+            f"{each.over_baseline[1]:.2f}x" if each.over_baseline else "",
+            f"{each.speedup.ratio:.2f}x" if each.speedup else "",
+            f"{each.roofline:.0%}" if each.roofline else "",
+        ]
+        for each in entries
+    ]
+    names = ["op"] * several + ["iter", "verdict"] + ["GPU"] * (len(gpus) > 1)
+    lines = table([*names, "baseline", "champion", "roofline"], rows, left=len(names)).split("\n")
+    left = len(lines[0])
+    room = max(shutil.get_terminal_size((160, 0)).columns - left - 2, 30)
+    said = ["idea", *(f"{each.status}: {each.reason}" if each.verdict == "FAILED" else each.idea for each in entries)]
+    texts = (" ".join(text[: 2 * room].split()) for text in said)
+    lines = [
+        f"{line:<{left}}  {text if len(text) <= room else text[: room - 3] + '...'}".rstrip()
+        for line, text in zip(lines, texts, strict=True)
+    ]
+    lines += [f"* {logbook.OUTDATED}"] * any(each.spec_hash != specs.get(each.op) for each in entries)
+    return "\n".join([*lines, "Speed-ups are over the best baseline, and over the champion of the time."])
+
+
 def iteration_page(iteration: Iteration) -> str:
     parts = [logbook.summary(iteration)]
     if iteration.evaluation:
         parts.append(f"{iteration.time}, {machine_line(iteration.evaluation.machine)}")
         parts[-1] += f"\nsources: candidates/{iteration.op}/{iteration.folder}"
     if iteration.tokens:
-        parts.append(f"tokens: {iteration.tokens.input} in, {iteration.tokens.output} out")
+        parts.append(
+            f"tokens: {iteration.tokens.input} in, {iteration.tokens.output} out"
+            + (f", costing {iteration.cost:.4g}" if iteration.cost else "")
+        )
+    if iteration.counters:
+        parts.append(
+            "\n  ".join(
+                [
+                    f"Nsight Compute on {iteration.profiled}",
+                    *(counted(iteration.counters) or [iteration.counters.problem or ""]),
+                ]
+            )
+        )
     if iteration.sweep:
         rows = [
             [spelled(row.config), row.status, geometric_mean(list(row.speedups.values())) if row.speedups else ""]

@@ -64,6 +64,9 @@ class Workspace:
     def op_names(self) -> list[str]:
         return sorted(path.parent.name for path in self.root.glob("ops/*/spec.toml"))
 
+    def recorded_ops(self) -> list[str]:
+        return sorted(path.name for path in self.root.glob("history/*") if path.is_dir())
+
     def known(self, name: str, also: tuple[str, ...] = ()) -> str:
         if name not in (names := [*self.op_names(), *also]):
             close = difflib.get_close_matches(name.lower(), names, 1)

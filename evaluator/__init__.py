@@ -6,9 +6,10 @@ from evaluator.candidate import SUFFIXES as SOURCE_SUFFIXES
 from evaluator.candidate import Candidate, candidate_from, read_candidate
 from evaluator.cases import between, unlike
 from evaluator.errors import InputError, MachineError, Unjudged
-from evaluator.executor import Executor, LocalExecutor, glance, python_calling
+from evaluator.executor import Asking, Executor, LocalExecutor, glance, python_calling
 from evaluator.files import read_text
 from evaluator.op import MAX_BLOB_BYTES, Op, described, read_op
+from evaluator.pool import local_cards, on_ray
 from evaluator.profiling.report import Profile, Row
 from evaluator.records import (
     BASELINE,
@@ -52,6 +53,7 @@ __all__ = [
     "PROTECTIONS",
     "RUNTIME",
     "SOURCE_SUFFIXES",
+    "Asking",
     "Candidate",
     "Compiled",
     "Contest",
@@ -95,7 +97,9 @@ __all__ = [
     "glance",
     "identifier",
     "is_faster",
+    "local_cards",
     "nearest",
+    "on_ray",
     "python_calling",
     "read_candidate",
     "read_op",

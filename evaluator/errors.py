@@ -15,3 +15,7 @@ class Unjudged(InputError):
 
 class MachineError(Exception):
     """The tool, the machine or a model's server failed. Exit code 3."""
+
+
+class Lost(MachineError):
+    """A worker has gone. Another may do its job."""

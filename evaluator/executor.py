@@ -1,5 +1,6 @@
 """The seam between the loop and whatever runs its jobs, and the executor for this machine."""
 
+import abc
 import contextlib
 import json
 import os
@@ -16,7 +17,7 @@ from typing import Any, Protocol, Self
 from pydantic import BaseModel
 
 from evaluator.channel import Channel
-from evaluator.errors import InputError, MachineError
+from evaluator.errors import InputError, Lost, MachineError
 from evaluator.op import Op
 from evaluator.records import (
     Evaluation,
@@ -82,34 +83,21 @@ def glance(target: str) -> Machine:
     return Machine(gpu=None, arch=target)
 
 
-class LocalExecutor:
-    """Starts the warm parent at once and talks to its judge. The workers end when this process does."""
+class Asking(abc.ABC):
+    """An executor that puts each question to a judge, with the other questions that a judge answers."""
 
-    def __init__(
-        self, target: str = "sm_90", hidden: Sequence[Path] = (), progress: Callable[[str], None] = lambda text: None
-    ) -> None:
-        self.progress = progress
-        self.known: Machine | None = None
-        self.turn = threading.Lock()
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        settings = {
-            "channel": theirs.fileno(),
-            "target": target,
-            "hidden": [str(path) for path in (*hidden, Path.home())],
-            "cache": str(cache_folder()),
-        }
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
-        self.process = subprocess.Popen(
-            [*python_calling("evaluator.worker.parent", "main"), json.dumps(settings)],
-            stdin=subprocess.PIPE,  # the lifeline: the parent cleans up when it closes
-            stdout=self.log,
-            stderr=self.log,
-            pass_fds=[theirs.fileno()],
-            env=environment(),
-            start_new_session=True,
-        )
-        theirs.close()
+    known: Machine | None = None
+    cards = 1  # how many jobs it can run at once
+
+    @abc.abstractmethod
+    def send(self, what: str, about: Any) -> Any:
+        """Plain data there, and plain data back."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def ask(self, what: str, about: BaseModel | None = None) -> Any:
+        return self.send(what, about and about.model_dump())
 
     def machine(self) -> Machine:
         self.known = self.known or Machine.model_validate(self.ask("machine"))
@@ -139,16 +127,57 @@ class LocalExecutor:
     def sample(self, sampling: Sampling) -> list[Sample]:
         return Samples.model_validate(self.ask("sample", sampling)).samples
 
-    def ask(self, what: str, about: BaseModel | None = None) -> Any:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class LocalExecutor(Asking):
+    """Starts the warm parent at once and talks to its judge. The workers end when this process does."""
+
+    def __init__(
+        self,
+        target: str = "sm_90",
+        hidden: Sequence[Path] = (),
+        progress: Callable[[str], None] = lambda text: None,
+        visible: str | None = None,
+    ) -> None:
+        """`visible` names the card as CUDA_VISIBLE_DEVICES does; by default it is the first."""
+        self.progress = progress
+        self.turn, self.has_answered = threading.Lock(), False
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours)
+        settings = {
+            "channel": theirs.fileno(),
+            "target": target,
+            "hidden": [str(path) for path in (*hidden, Path.home())],
+            "cache": str(cache_folder()),
+        }
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
+        self.process = subprocess.Popen(
+            [*python_calling("evaluator.worker.parent", "main"), json.dumps(settings)],
+            stdin=subprocess.PIPE,  # the lifeline: the parent cleans up when it closes
+            stdout=self.log,
+            stderr=self.log,
+            pass_fds=[theirs.fileno()],
+            env=environment() | ({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}),
+            start_new_session=True,
+        )
+        theirs.close()
+
+    def send(self, what: str, about: Any) -> Any:
         try:
             with self.turn:
-                self.channel.send({"do": what, "about": about and about.model_dump()})
+                self.channel.send({"do": what, "about": about})
                 while "progress" in (reply := self.channel.receive()):
                     self.progress(reply["progress"])
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             self.log.seek(0)
             last = self.log.read()[-3000:].decode(errors="replace").strip() or "it left no message (out of memory?)"
-            raise MachineError(f"the evaluator stopped: {last}") from None
+            raise Lost(f"the evaluator stopped: {last}") from None
+        self.has_answered = True
         if "error" in reply:
             raise (InputError if reply["users_fault"] else MachineError)(reply["error"])
         return reply["result"]
@@ -157,14 +186,8 @@ class LocalExecutor:
         assert self.process.stdin
         self.process.stdin.close()
         self.channel.sock.close()
-        if self.known is None:
+        if not self.has_answered:
             self.process.terminate()  # it may still be importing torch, and then has nothing to clean up
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(30)
         self.log.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

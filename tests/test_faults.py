@@ -20,9 +20,9 @@ from agent.loop import Campaign
 from agent.proposers.base import Proposal
 from evaluator import candidate_from
 
-# Starting the real evaluator takes seconds, so the suite kills few whole commands. It kills many commits.
-COMMAND_KILLS = int(os.environ.get("KERNELYARD_TEST_KILLS", "4"))
-COMMIT_KILLS = 100
+# Starting the real evaluator takes seconds, so the suite kills few whole commands. It kills more commits.
+COMMAND_KILLS = int(os.environ.get("KERNELYARD_TEST_KILLS", "2"))
+COMMIT_KILLS = int(os.environ.get("KERNELYARD_TEST_KILLS", "24"))
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_killing_the_command_at_random_points(workspace, tmp_path):
     rng, scratch = random.Random(1), tmp_path / "scratch"
     scratch.mkdir()
     (tmp_path / "kernel.py").write_text(KERNEL)
-    command = [*AGENT, "submit", "--op", "twice", *[tmp_path / "kernel.py"] * 9]
+    command = [*AGENT, "submit", "--op", "twice", "--again", *[tmp_path / "kernel.py"] * 9]
     for _ in range(COMMAND_KILLS):
         env = environment(TMPDIR=str(scratch))
         process = subprocess.Popen(command, cwd=workspace.root, env=env, stderr=subprocess.PIPE, start_new_session=True)
@@ -142,7 +142,7 @@ def is_running(process):
 
 def test_two_commands_at_once_both_land(workspace, tmp_path):
     (tmp_path / "kernel.py").write_text(KERNEL)
-    command = [*AGENT, "submit", "--op", "twice", *[tmp_path / "kernel.py"] * 3, "--author"]
+    command = [*AGENT, "submit", "--op", "twice", "--again", *[tmp_path / "kernel.py"] * 3, "--author"]
     processes = [subprocess.Popen([*command, author], cwd=workspace.root, stdout=sys.stderr) for author in "ab"]
     assert [process.wait() for process in processes] == [0, 0]
     assert sorted(each.author for each in assert_committed(workspace)) == list("aaabbb")

@@ -181,7 +181,7 @@ def test_a_prompt_keeps_to_its_budget_after_a_thousand_iterations(workspace):
     win, lost = search(workspace, Replies(5, 9), iters=2)
     for number in range(3, 1001):
         copy = lost.model_copy(update={"iter": number, "idea": f"Attempt {number}. " + "More words. " * 40})
-        (workspace.root / "history/twice" / f"{copy.folder}.json").write_text(copy.model_dump_json())
+        (workspace.root / "history/twice" / copy.file).write_text(copy.model_dump_json())
         (workspace.root / "candidates/twice" / copy.folder).symlink_to(lost.folder)
     for budget in (16_000, 4000):
         tight = Workspace(workspace.root, workspace.settings.model_copy(update={"prompt_tokens": budget}))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agent import logbook
-from agent.commands.shared import Aim, Lang, OpName, Paths, evaluator_for, workspace_for
+from agent.commands.shared import Aim, Card, Lang, OpName, Paths, Ray, evaluator_for, workspace_for
 from agent.history import History
 from agent.record import Iteration
 from agent.routes import current_routes
@@ -49,6 +49,8 @@ def iterate(
     roofline: Annotated[
         float | None, typer.Option(min=0, max=1, help="Stop an op at this share, such as 0.95.")
     ] = None,
+    ray: Ray = None,
+    gpu: Card = None,
 ) -> None:
     """Propose, judge, log and promote. Run again, it goes on from the history."""
     from agent.limits import Limits
@@ -60,7 +62,7 @@ def iterate(
     ops, settings = chosen_ops(workspace, op, every), workspace.settings
     if money is not None and not settings.prices:
         raise InputError("--money needs `prices = { input = N, output = N }`, for a million tokens, under [tool.agent]")
-    with evaluator_for(workspace, op or "all ops") as (executor, progress):
+    with evaluator_for(workspace, op or "all ops", ray, gpu, every=True) as (executor, progress):
         proposer = proposer_for(workspace, model, base_url, model_command, progress)
         campaigns = [Campaign(workspace, each, executor, progress) for each in ops]
         machine, tuning = executor.machine(), isinstance(proposer, Tuner)
@@ -69,7 +71,7 @@ def iterate(
         if iters is None and minutes is None and patience is None and (tuning or (tokens is None and money is None)):
             iters = len(ops) * (1 if tuning and not machine.gpu else ITERATIONS)
         limits = Limits(iters, minutes, tokens, money, patience, roofline)
-        parallel = parallel or settings.parallel or (IN_FLIGHT if machine.gpu else 1)
+        parallel = parallel or settings.parallel or executor.cards * (IN_FLIGHT if machine.gpu else 1)
         search = Search(campaigns, proposer, limits, parallel, lang and lang.value, hint)
         done: list[Iteration] = []
         try:

@@ -13,7 +13,7 @@ from agent.history import History
 from agent.routes import all_routes
 from agent.terminal import show, tell
 from agent.workspace import Workspace, find_workspace
-from evaluator import InputError, LocalExecutor, identifier
+from evaluator import Asking, InputError, identifier
 
 if TYPE_CHECKING:
     from agent.drafts import Added
@@ -79,7 +79,7 @@ class Exists(InputError):
     pass
 
 
-def add_one(workspace: Workspace, source: "Source", name: str, replace: bool, executor: LocalExecutor) -> "Added":
+def add_one(workspace: Workspace, source: "Source", name: str, replace: bool, executor: Asking) -> "Added":
     from agent.drafts import write
 
     try:

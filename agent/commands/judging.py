@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import typer
 
 from agent import views
-from agent.commands.shared import AsJson, OpName, Paths, evaluator_for
+from agent.commands.shared import AsJson, Card, OpName, Paths, Ray, evaluator_for
 from agent.history import History
 from agent.jobs import Jobs, in_turn, replay
 from agent.routes import current_routes
@@ -30,6 +30,8 @@ def evaluate(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Replay the inputs of an earlier evaluation.")] = None,
     sanitize: Annotated[bool, typer.Option("--sanitize", help="Run memcheck and racecheck too.")] = False,
+    ray: Ray = None,
+    gpu: Card = None,
 ) -> None:
     """Judge candidates, and write nothing in the workspace."""
     from agent.submissions import read_proposal
@@ -38,7 +40,7 @@ def evaluate(
     the_op = workspace.op(op)
     given = {name: value for name, value in {"timeout": timeout, "seed": seed}.items() if value is not None}
     statuses = set()
-    with evaluator_for(workspace, op) as (executor, progress):
+    with evaluator_for(workspace, op, ray, gpu, every=len(paths) > 1 or bool(gpu)) as (executor, progress):
         proposals = [read_proposal(path, "user", the_op, executor) for path in paths]
         machine = executor.machine()
         jobs = Jobs(the_op, current_routes(workspace, the_op, machine.arch), History(workspace, op), workspace.settings)

@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from agent import logbook, views
-from agent.commands.shared import AsJson, OpName, SomeOps, evaluator_for
+from agent.commands.shared import AsJson, Card, OpName, Ray, SomeOps, evaluator_for
+from agent.history import History
+from agent.jobs import side_by_side
 from agent.terminal import show, tell
 from agent.workspace import Workspace, find_workspace
 from evaluator import Candidate, InputError, Op, glance, read_candidate
@@ -36,6 +38,8 @@ def bench(
         list[str] | None, typer.Option(help="One more rival: PATH, or OP=PATH; may be repeated.")
     ] = None,
     as_json: AsJson = False,
+    ray: Ray = None,
+    gpu: Card = None,
 ) -> None:
     """Time the promoted kernels beside PyTorch, torch.compile and other rivals."""
     from agent.bench import bench
@@ -45,10 +49,8 @@ def bench(
     if missing := [each.name for each in ops if not workspace.kernels(each.name).is_dir()] if ops else ["OP"]:
         raise InputError(f"nothing is promoted yet; run `agent iterate --op {missing[0]}` on a GPU")
     rivals = given_rivals(ops, against or [])
-    with evaluator_for(workspace, "bench") as (executor, progress):
-        for each in ops:
-            progress.subject = each.name
-            result = bench(workspace, each, rivals[each.name], executor)
+    with evaluator_for(workspace, "bench", ray, gpu, every=len(ops) > 1 or bool(gpu)) as (executor, progress):
+        for result in side_by_side(executor, lambda each: bench(workspace, each, rivals[each.name], executor), ops):
             progress.show(result.model_dump_json() if as_json else views.bench_page(result) + "\n")
 
 
@@ -101,3 +103,26 @@ def revert(
     arch = arch or glance(workspace.settings.target).arch
     iteration = upkeep.revert(workspace, workspace.op(op), arch, to, *map(logbook.printable, (reason, author)))
     show(logbook.summary(iteration), iteration.verdict)
+
+
+def settle(ray: Ray = None, gpu: Card = None) -> None:
+    """After or during a git merge: write the logs and kernels again, and measure the two sides' champions."""
+    from agent import merges, settling
+    from agent.loop import Campaign
+
+    workspace = find_workspace()
+    show(settling.render_again(workspace))
+    open_ops = [op for op in workspace.op_names() if merges.contenders(History(workspace, op))]
+    if not open_ops:
+        return
+    with evaluator_for(workspace, "settle", ray, gpu, every=bool(gpu)) as (executor, progress):
+        machine = executor.machine()
+        for op in open_ops:
+            campaign = Campaign(workspace, workspace.op(op), executor, progress)
+            for proposal in merges.contenders(campaign.history, machine.arch) if machine.gpu else ():
+                iteration = campaign.run(proposal)
+                progress.show(f"{op}\n{logbook.summary(iteration)}", iteration.verdict)
+            if waiting := merges.contenders(campaign.history):
+                progress.show(
+                    f"{op}: {len(waiting)} of the other side's kernels wait for their GPU; `agent settle` there."
+                )

@@ -1,68 +1,91 @@
-"""log, show and diff."""
+"""log, show, diff and report."""
 
 import contextlib
 import json
 import re
+import sys
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from agent import logbook, views
 from agent.changes import unified_diff
-from agent.commands.shared import AsJson, OpName
+from agent.commands.shared import AsJson, OpName, SomeOps
 from agent.history import History
+from agent.record import Iteration
 from agent.terminal import show
 from agent.workspace import Workspace, find_workspace
 from evaluator import InputError
 
 Number = Annotated[str | None, typer.Argument(help="An iteration: 7 or iter-7.", show_default=False)]
-BULKY = {"prompt", "reply", "evaluation", "confirmation", "clearance", "baselines", "sweep", "routes"}
+INDEXED = {"tools", "swept", "rerouted"}
 
 
-def recorded_ops(workspace: Workspace) -> tuple[str, ...]:
-    return tuple(sorted(path.name for path in workspace.root.glob("history/*") if path.is_dir()))
+class Verdict(StrEnum):
+    WIN = "WIN"
+    FLAT = "FLAT"
+    LOST = "LOST"
+    FAILED = "FAILED"
+    UNTIMED = "UNTIMED"
+    REVERTED = "REVERTED"
 
 
 def history_of(op: str) -> History:
     workspace = find_workspace()
-    return History(workspace, workspace.known(op, also=recorded_ops(workspace)))
+    return History(workspace, workspace.known(op, also=tuple(workspace.recorded_ops())))
 
 
-def spec_now(op: str) -> str | None:
+def spec_now(workspace: Workspace, op: str) -> str | None:
     with contextlib.suppress(InputError):  # a history outlives its op
-        return find_workspace().op(op).hash
+        return workspace.op(op).hash
     return None
 
 
-def number(text: str | None) -> int | None:
-    if text is not None and not re.fullmatch(r"(iter-)?\d{1,9}", text):
+def named(history: History, text: str | None) -> Iteration:
+    """Where a merge has left two of a number, more of a record's name tells them apart."""
+    parts = re.fullmatch(r"(?:iter-)?(\d{1,9})(?:-([\w-]+))?", text or "", re.ASCII)
+    if text is not None and not parts:
         raise InputError(f"{text!r} names no iteration; give its number, such as 7 or iter-7")
-    return int(text.removeprefix("iter-")) if text else None
+    found = history.numbered(int(parts[1]), parts[2] or "") if parts else history.numbered(None)
+    if len(found) > 1:
+        choices = " or ".join(name.lstrip("0").removesuffix(".json") for name in found)
+        raise InputError(f"a merge has left {len(found)} iterations of that number; give {choices}")
+    return history.record(found[0])
 
 
-def log(op: Annotated[str | None, typer.Option("--op", help="Only this op.")] = None, as_json: AsJson = False) -> None:
+def log(
+    op: Annotated[str | None, typer.Option("--op", help="Only this op.")] = None,
+    as_json: AsJson = False,
+    verdict: Annotated[list[Verdict] | None, typer.Option(case_sensitive=False, help="May be repeated.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Part of a card's name, or an architecture.")] = None,
+    last: Annotated[int | None, typer.Option(min=1, help="Only the latest so many.")] = None,
+    long: Annotated[bool, typer.Option("--long", help="Each idea and reason in full.")] = False,
+) -> None:
     """List the iterations, oldest first."""
-    histories = [history_of(name) for name in ([op] if op is not None else recorded_ops(find_workspace()))]
-    specs = {history.op: spec_now(history.op) for history in histories}
+    workspace = find_workspace()
+    histories = [history_of(name) for name in ([op] if op is not None else workspace.recorded_ops())]
+    every = [each for history in histories for each in history.entries()]
+    specs = {history.op: spec_now(workspace, history.op) for history in histories}
+    entries = [
+        each
+        for each in (every if op else sorted(every, key=lambda each: each.time))
+        if not verdict or each.verdict in verdict
+        if not gpu or (each.gpu and gpu.lower() in f"{each.gpu} {each.arch}".lower())
+    ][-(last or len(every)) :]
     if as_json:
-        iterations = [each for history in histories for each in history.all()]
-        for each in iterations if op else sorted(iterations, key=lambda each: each.time):
-            show(
-                json.dumps(
-                    each.model_dump(mode="json", exclude=BULKY)
-                    | {"gpu": each.gpu, "outdated": each.spec_hash != specs[each.op]}
-                )
-            )
-    elif not any(history.paths() for history in histories):
-        show(f"No iterations yet. Start with `agent iterate --op {op or 'OP'}`.")
+        for each in entries:
+            line = each.model_dump(mode="json", exclude=INDEXED) | {"outdated": each.spec_hash != specs.get(each.op)}
+            sys.stdout.write(json.dumps(line) + "\n")
+    elif not entries:
+        show("No iteration matches." if every else f"No iterations yet. Start with `agent iterate --op {op or 'OP'}`.")
+    elif long:
+        for each in entries:
+            outdated = f"\n         {logbook.OUTDATED}" * (each.spec_hash != specs.get(each.op))
+            show(f"{each.op}\n" * (not op) + logbook.summary(each) + outdated, each.verdict)
     else:
-        for history in histories:
-            show(history.op)
-            for each in history.all():
-                show(
-                    logbook.summary(each) + f"\n         {logbook.OUTDATED}" * (each.spec_hash != specs[each.op]),
-                    each.verdict,
-                )
+        show(views.log_table(entries, specs))
 
 
 def show_iteration(
@@ -71,17 +94,30 @@ def show_iteration(
     as_json: Annotated[bool, typer.Option("--json", help="The whole record, with prompt and reply.")] = False,
 ) -> None:
     """Show one iteration, workload by workload. The default is the latest."""
-    found = history_of(op).get(number(iteration))
-    page = views.iteration_page(found) + f"\n\n{logbook.OUTDATED}" * (found.spec_hash != spec_now(op))
+    found = named(history_of(op), iteration)
+    page = views.iteration_page(found) + f"\n\n{logbook.OUTDATED}" * (found.spec_hash != spec_now(find_workspace(), op))
     show(found.model_dump_json() if as_json else page, None if as_json else found.verdict)
 
 
 def diff(op: OpName, first: Number = None, second: Number = None) -> None:
     """Compare the sources of two iterations; or of one, by default the latest, and its parent."""
     history = history_of(op)
-    new = history.get(number(second or first))
-    old = history.get(number(first)) if second else history.get(new.parent) if new.parent else None
+    new = named(history, second or first)
+    old = named(history, first) if second else history.parent(new)
     lines = unified_diff(
         history.candidate(old) if old else None, history.candidate(new), old.name if old else "nothing", new.name
     )
     show("\n".join(lines) or "The sources are the same.")
+
+
+def report(out: Annotated[Path, typer.Option(help="The HTML file to write.")], op: SomeOps = None) -> None:
+    """Write the campaigns as one HTML file that needs no network."""
+    from agent.report.page import MARK, render
+
+    workspace = find_workspace()
+    if out.is_dir() or (out.is_file() and out.stat().st_size and MARK not in out.read_text(errors="replace")[:1000]):
+        raise InputError(f"{out} exists, and is no report; choose another --out")
+    text = render(workspace, [history_of(name) for name in op or workspace.recorded_ops()])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(text, encoding="utf-8")
+    show(f"Wrote {out}.")

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from agent.terminal import Progress
+from agent.terminal import Progress, tell
 from agent.workspace import Workspace, find_workspace
-from evaluator import LocalExecutor
+from evaluator import Asking, LocalExecutor, local_cards, on_ray
 
 
 class Language(StrEnum):
@@ -29,6 +29,8 @@ SomeOps = Annotated[list[str] | None, typer.Option("--op", help="Only this op; m
 Paths = Annotated[
     list[Path], typer.Argument(help="Source files, folders of them, saved replies, solution JSON, or a ModelNew.")
 ]
+Ray = Annotated[str | None, typer.Option("--ray", help="Evaluate on a Ray cluster: its address, or `local`.")]
+Card = Annotated[str | None, typer.Option("--gpu", help="Use the cards with this in their name, where they differ.")]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON object a line.")]
 Lang = Annotated[Language | None, typer.Option("--lang", help="Keep to this language.", case_sensitive=False)]
 
@@ -40,9 +42,15 @@ def workspace_for(objective: Objective | None) -> Workspace:
 
 
 @contextlib.contextmanager
-def evaluator_for(workspace: Workspace, subject: str) -> Iterator[tuple[LocalExecutor, Progress]]:
-    with (
-        Progress(subject) as progress,
-        LocalExecutor(workspace.settings.target, [workspace.root], progress) as executor,
-    ):
-        yield executor, progress
+def evaluator_for(
+    workspace: Workspace, subject: str, ray: str | None = None, gpu: str | None = None, every: bool = False
+) -> Iterator[tuple[Asking, Progress]]:
+    """With `every`, on all of this machine's cards, or of the cluster's."""
+    target, hidden = workspace.settings.target, [workspace.root]
+    with Progress(subject) as progress:
+        if ray:
+            executor = on_ray(ray, target, hidden, tell, gpu)
+        else:
+            executor = local_cards(target, hidden, progress, gpu) if every else LocalExecutor(target, hidden, progress)
+        with executor:
+            yield executor, progress

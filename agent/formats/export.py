@@ -10,7 +10,7 @@ from typing import Any
 from agent.formats.solutions import ADAPTER
 from agent.knobs import constants, literal
 from agent.record import Iteration
-from evaluator import BASELINE, RUNTIME, Candidate, InputError, LocalExecutor, Op, Point, Sample, Sampling, Spec
+from evaluator import BASELINE, RUNTIME, Asking, Candidate, InputError, Op, Point, Sample, Sampling, Spec
 
 DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int64", "int32", "int16", "int8", "bool")
 SCALARS = {"int": "int64", "float": "float32", "bool": "bool"}
@@ -148,7 +148,7 @@ def evaluations(iteration: Iteration) -> Iterator[tuple[str, dict[str, Any]]]:
             )
 
 
-def data_set(op: Op, kernels: list[tuple[Iteration, Candidate]], executor: LocalExecutor) -> Files:
+def data_set(op: Op, kernels: list[tuple[Iteration, Candidate]], executor: Asking) -> Files:
     """By path below the data set's folder."""
     spec, files = op.spec, {}
     for name, points in variants(op).items():

@@ -10,7 +10,7 @@ from agent.drafts import Added, Draft, op_name, summary, tested
 from agent.excerpt import excerpt
 from agent.knobs import constants, literal
 from agent.templating import render_template
-from evaluator import RUNTIME, Candidate, InputError, LocalExecutor, Op, Problem, candidate_from, read_text
+from evaluator import RUNTIME, Asking, Candidate, InputError, Op, Problem, candidate_from, read_text
 
 IS_PROBLEM = re.compile(r"^def get_init_inputs\b", re.MULTILINE)
 IS_MODEL_NEW = re.compile(r"^class ModelNew\b", re.MULTILINE)
@@ -22,7 +22,7 @@ def problem_name(path: Path) -> str:
     return op_name(f"{level}_{path.stem}" if re.fullmatch(r"level\d+", level, re.IGNORECASE) else path.stem).rstrip("_")
 
 
-def add_problem(name: str, path: Path, executor: LocalExecutor, fit: bool = False) -> Added:
+def add_problem(name: str, path: Path, executor: Asking, fit: bool = False) -> Added:
     source = read_text(path, 10**6, "a problem")
     try:
         body = ast.parse(source).body

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from evaluator import InputError, LocalExecutor, Op, Sampling, Seen, unlike
+from evaluator import Asking, InputError, Op, Sampling, Seen, unlike
 
 
 @dataclass
@@ -15,7 +15,7 @@ class Result:
     dtype: str
 
 
-def results_of(op: Op, executor: LocalExecutor) -> list[Result]:
+def results_of(op: Op, executor: Asking) -> list[Result]:
     spec, points = op.spec, unlike(op.spec)
     samples = executor.sample(Sampling(op=op, points=points))
     shapes = {name: [list(spec.shape(name, point)) for point in points] for name in spec.tensors}

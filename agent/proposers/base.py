@@ -1,7 +1,7 @@
 """The seam between the loop and whoever has the ideas."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from pydantic import BaseModel
 
@@ -61,6 +61,13 @@ class Proposal(BaseModel):
     purpose: Purpose | None = None
     tune: bool = False  # sweep a few of its knobs first, if it is right and promising
     again: bool = False  # evaluate it even if it has been seen
+    parent_hash: str | None = None
+    settles: str | None = None
+
+    def answering(self, context: Context, direction: Direction) -> Self:
+        source = context.sources.get(direction.parent or 0)
+        asked = {"parent": direction.parent, "parent_hash": source and source.hash, "purpose": direction.purpose}
+        return self.model_copy(update=asked)
 
 
 class Proposer(Protocol):

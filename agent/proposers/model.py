@@ -25,7 +25,7 @@ class Model:
             proposal = Proposal(author=self.author, problem=completion.problem)
         else:
             proposal = from_reply(text, self.author)
-        direction, counts = direct(context), (completion.input_tokens, completion.output_tokens)
+        counts = completion.input_tokens, completion.output_tokens
         tokens = Tokens(
             input=tokens_in(completion.prompt) if counts[0] is None else counts[0],
             output=tokens_in(text) if counts[1] is None else counts[1],
@@ -35,7 +35,5 @@ class Model:
             "prompt": completion.prompt,
             "reply": text[:MAX_REPLY_BYTES],
             "tokens": tokens,
-            "parent": direction.parent,
-            "purpose": direction.purpose,
         }
-        return [proposal.model_copy(update=asked)]
+        return [proposal.model_copy(update=asked).answering(context, direct(context))]

@@ -66,7 +66,14 @@ class Tuner:
             last = done.get(iteration.family)
             if configs := grid(source) if last is None else runners_up(last):
                 idea = f"Swept {', '.join(knobs(source))} of {iteration.name}."
-                yield Proposal(author=AUTHOR, candidate=source, sweep=configs, idea=idea, parent=iteration.iter)
+                yield Proposal(
+                    author=AUTHOR,
+                    candidate=source,
+                    sweep=configs,
+                    idea=idea,
+                    parent=iteration.iter,
+                    parent_hash=source.hash,
+                )
 
     def untried(self, context: Context) -> Iterator[Proposal]:
         """Without a GPU there is nothing to compare: one configuration at a time, and Triton first."""

@@ -43,7 +43,10 @@ def use(own: Path, layers: Sequence[Path] = ()) -> None:
 
 
 def cached_cubin(path: Path, name: str, defines: dict[str, Any], arch: int) -> tuple[bytes, str]:
-    key = hashlib.sha256(repr((str(path), name, defines, arch)).encode() + path.read_bytes()).hexdigest()
+    """The key names the build's folder, but not where that lies: a build may come from another machine."""
+    key = hashlib.sha256(
+        repr((str(path).rpartition("/build-")[2], name, defines, arch)).encode() + path.read_bytes()
+    ).hexdigest()
     manager = cache.get_cache_manager(key)
     if found := manager.get_file("kernel"):
         symbol, _, cubin = Path(found).read_bytes().partition(b"\n")

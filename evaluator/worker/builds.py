@@ -1,5 +1,6 @@
 """The judge's pool of builds, which run on spare cores while the GPU is busy."""
 
+import hashlib
 import os
 import shutil
 from collections import OrderedDict
@@ -80,7 +81,7 @@ class Builds:
         others = {repr(each): each for each in map(call, cases) if each not in workloads.values()}
         distinct = [*workloads.values(), *others.values()]
         calls = None if candidate.language == "extension" else distinct
-        key = "" if calls is None else repr((calls, job.timeout, studied))
+        key = "" if calls is None else hashlib.sha256(repr((calls, job.timeout, studied)).encode()).hexdigest()
         if key not in build.runs or was_cut_short(build.runs[key]):
             build.runs[key] = self.pool.submit(self.run, candidate, build, job, calls, list(workloads))
         return build.runs[key]

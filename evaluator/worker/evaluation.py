@@ -12,7 +12,7 @@ from evaluator.cases import Case
 from evaluator.errors import MachineError
 from evaluator.records import BASELINE, Compiled, Evaluation, Job
 from evaluator.worker import probes, sanitizer
-from evaluator.worker.builds import Report
+from evaluator.worker.builds import Builds, Report
 from evaluator.worker.checks import Checks
 from evaluator.worker.child import Child
 from evaluator.worker.faults import Rejected
@@ -25,19 +25,20 @@ SANITIZER_SECONDS = 300
 MOST_INTERPRETED_BYTES = 2**23  # of the smallest case
 
 
-def planned_cases(station: Station, job: Job) -> list[Case]:
-    return cases.cases(job.op.spec, job.seed, station.gpu, thorough=job.probe) if job.check else []
+def planned_cases(gpu: bool, job: Job) -> list[Case]:
+    return cases.cases(job.op.spec, job.seed, gpu, thorough=job.probe) if job.check else []
 
 
-def start_builds(station: Station, job: Job) -> list[Future[Report]]:
+def start_builds(builds: Builds, job: Job) -> list[Future[Report]]:
     """The candidate's first, then its champions'."""
+    gpu = builds.machine.gpu is not None
     timed = [Case(contest.point) for contest in job.contests]
-    wanted = planned_cases(station, job) + timed if station.gpu else cases.compile_cases(job.op.spec)
-    builds = [station.builds.start(job.candidate, job, wanted, studied=job.check and not job.sanitize)]
-    for name, champion in job.champions.items() if station.gpu else ():
+    wanted = planned_cases(gpu, job) + timed if gpu else cases.compile_cases(job.op.spec)
+    started = [builds.start(job.candidate, job, wanted, studied=job.check and not job.sanitize)]
+    for name, champion in job.champions.items() if gpu else ():
         held = [Case(contest.point) for contest in job.contests if contest.champion == name]
-        builds.append(station.builds.start(champion, job, held))
-    return builds
+        started.append(builds.start(champion, job, held))
+    return started
 
 
 def worst_of_each(compiled: list[Compiled]) -> list[Compiled]:
@@ -82,7 +83,7 @@ class Evaluating:
 
     def steps(self) -> None:
         job, station = self.job, self.station
-        builds = start_builds(station, job)
+        builds = start_builds(station.builds, job)
         sanitizing = self.start_sanitizer() if job.sanitize and station.gpu else None
         if slow := job.probe or job.candidate.language == "extension" or not station.gpu:
             self.await_builds(builds)  # slow builds should not hold the GPU; quick ones overlap the runner's start
@@ -150,7 +151,7 @@ class Evaluating:
 
     def check(self, checks: Checks) -> None:
         try:
-            checks.run(planned_cases(self.station, self.job))
+            checks.run(planned_cases(self.station.gpu, self.job))
         except Rejected as failed:
             raise (failed if self.station.gpu else self.without_gpu(failed, checks.session)) from None
         self.found["dense_results"] = checks.dense_results

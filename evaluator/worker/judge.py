@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from evaluator.channel import Channel
 from evaluator.errors import InputError, MachineError
 from evaluator.op import Op
-from evaluator.records import Examples, Job, Problem, Race, Sampling, Setup
-from evaluator.worker import sanitizer
+from evaluator.records import Examples, Job, Machine, Problem, Race, Sampling, Setup
+from evaluator.worker import sanitizer, shipping
 from evaluator.worker.evaluation import Evaluating, start_builds
 from evaluator.worker.examples import observe
 from evaluator.worker.faults import TooLarge
@@ -59,7 +59,12 @@ def serve(station: Station, what: str, about: Any) -> BaseModel | None:
         return sample(station, Sampling.model_validate(about))
     if what == "evaluate":
         return Evaluating(station, Job.model_validate(about)).run()
-    start_builds(station, Job.model_validate(about))
+    if what == "build":
+        return shipping.build_for(station, Machine.model_validate(about["machine"]), Job.model_validate(about["job"]))
+    if what == "receive":
+        shipping.receive(station, shipping.Shipment.model_validate(about))
+    else:
+        start_builds(station.builds, Job.model_validate(about))
     return None
 
 

@@ -44,7 +44,8 @@ class Operations(TorchDispatchMode):
 def test_spec(station: Station, op: Op) -> SpecTest:
     """Raises if the reference fails on a case that the spec allows."""
     oracle, spec = station.oracle(op), op.spec
-    planned = cases.cases(spec, seed=0, gpu=False)
+    recorded = sorted((point for point in spec.points if spec.label(point) in spec.recorded), key=spec.input_bytes)
+    planned = list(map(Case, recorded[:1])) + outwards(cases.cases(spec, seed=0, gpu=False))
     free = station.machine.memory_bytes if station.gpu else psutil.virtual_memory().available
     test, operations = SpecTest(cases=0, planned=len(planned), in_float64=True), Operations()
     shapes: dict[str, list[torch.Size]] = {}
@@ -72,13 +73,17 @@ def test_spec(station: Station, op: Op) -> SpecTest:
     return test
 
 
-def in_time(oracle: Oracle, planned: list[Case]) -> Iterator[Case]:
+def outwards(planned: list[Case]) -> list[Case]:
     """The least case, then from the middle outwards, so that a test that is cut short has seen telling ones."""
-    start = time.monotonic()
-    for at in sorted(range(len(planned)), key=lambda at: at and abs(at - len(planned) // 2) + 1):
-        if time.monotonic() - start > (MOST_SECONDS if oracle.impostors else ENOUGH_SECONDS):
+    return [planned[at] for at in sorted(range(len(planned)), key=lambda at: at and abs(at - len(planned) // 2) + 1)]
+
+
+def in_time(oracle: Oracle, planned: list[Case]) -> Iterator[Case]:
+    start = time.process_time()
+    for case in planned:
+        if time.process_time() - start > (MOST_SECONDS if oracle.impostors else ENOUGH_SECONDS):
             return
-        yield planned[at]
+        yield case
 
 
 def sample(station: Station, sampling: Sampling) -> Samples:

@@ -1,0 +1,1 @@
+"""`agent report`: the campaigns as one HTML file, with no script and nothing to fetch."""
