@@ -7,6 +7,7 @@ from agent.record import Entry, Iteration
 from agent.standing import standing
 from evaluator import Op, Point
 
+LOOK_BACK = 200  # iterations
 MOST_REPAIRS = 2  # of one broken candidate
 PLATEAU = 3  # right candidates in a row that did not win
 MOST_RIVALS, RIVAL_SPEED = 2, 0.8  # parents besides the champions, and how near to them they must have come
@@ -19,7 +20,9 @@ def comparable(entries: list[Entry], op: Op, arch: str) -> list[Entry]:
 
 def since_win(context: Context) -> list[Entry]:
     spec_hash, arch = context.op.hash, context.machine.arch
-    ours = (each for each in reversed(context.entries) if each.spec_hash == spec_hash and each.arch == arch)
+    ours = (
+        each for each in reversed(context.entries[-LOOK_BACK:]) if each.spec_hash == spec_hash and each.arch == arch
+    )
     return list(itertools.takewhile(lambda each: not each.rerouted, ours))
 
 
@@ -32,7 +35,9 @@ def rivals(entries: list[Entry], champions: set[str]) -> list[Entry]:
     held = [each for each in entries if each.name in champions]
     families, languages = {each.family for each in held}, {each.language for each in held}
     near = [
-        each for each in entries[-200:] if each.speedup and each.verdict != "WIN" and each.speedup.ratio >= RIVAL_SPEED
+        each
+        for each in entries[-LOOK_BACK:]
+        if each.speedup and each.verdict != "WIN" and each.speedup.ratio >= RIVAL_SPEED
     ]
     distinct = {each.family: each for each in near if each.family not in families}
     return sorted(distinct.values(), key=lambda each: (each.language in languages, -each.iter))[:MOST_RIVALS]
@@ -54,7 +59,8 @@ def to_repair(context: Context) -> Iteration | None:
 def direct(context: Context) -> Direction:
     rows, beside, language = standing(context), len(context.busy), context.language
     open_rows = [row for row in rows if row.times.median > 1.05 * row.reach]
-    turn = len(since_win(context)) + beside
+    lately = since_win(context)
+    turn = beside + (len(lately) if len(lately) < LOOK_BACK else len(context.entries))
     lead = open_rows[turn % min(len(open_rows), 2) :] if open_rows else []
     focus = tuple(row.workload for row in lead[:3] if row.left >= lead[0].left / 2)
     if broken := to_repair(context):
@@ -64,10 +70,12 @@ def direct(context: Context) -> Direction:
     parent = next(iter(holders + context.champions + right), None)
     if parent is None:
         return Direction("write", None, language, beside=beside)
-    if (stalls := stalled(context)) >= PLATEAU and (step := (stalls + beside - PLATEAU) % 3) < 2:
+    if stalled(context) >= PLATEAU and (step := (turn - PLATEAU) % 3) < 2:
         other = "cuda" if parent.language == "triton" else "triton"
         return Direction("rethink", parent.iter, language or (other if step == 0 else None), focus, beside)
-    others = rivals(comparable(context.entries, context.op, context.machine.arch), set(context.routes.kernels))
+    others = rivals(
+        comparable(context.entries[-LOOK_BACK:], context.op, context.machine.arch), set(context.routes.kernels)
+    )
     others = [each for each in others if each.iter in context.sources]
     chosen = others[turn // 3 % len(others)].iter if others and turn % 3 == 2 else parent.iter
     return Direction("speed_up", chosen, language, focus, beside)

@@ -63,6 +63,7 @@ class History:
             iteration.after = last.file if (last := self.latest_routes().get(iteration.arch)) else ""
 
     def next_number(self) -> int:
+        self.index.changed = None  # a shared disk's clock may differ from ours, and a number must not be guessed
         return max(map(number_of, self.index.names()[-1:]), default=0) + 1
 
     def numbered(self, number: int | None, start: str = "") -> list[str]:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,11 +15,16 @@ from agent.record import Entry
 from evaluator import cache_folder
 
 RECORD = re.compile(r"\d+-.*\.json", re.ASCII)
-VERSION = hashlib.sha256(" ".join(Entry.model_fields).encode()).hexdigest()
+SETTLED_NS = 50_000_000
+VERSION = hashlib.sha256(",".join(Entry.model_fields).encode()).hexdigest()
 
 
 def number_of(name: str) -> int:
     return int(name.partition("-")[0])
+
+
+def order(name: str) -> tuple[int, str]:
+    return number_of(name), name
 
 
 class Index:
@@ -29,30 +35,36 @@ class Index:
         self.key = hashlib.sha256(f"{VERSION} {folder}".encode(errors="replace")).hexdigest()[:16]
         self.listed: set[str] = set()
         self.sorted: list[str] = []
-        self.known: dict[str, Entry] = {}
+        self.known: list[Entry] = []
+        self.changed: int | None = None
         self.lock = threading.RLock()
 
     def names(self) -> list[str]:
         """Oldest first."""
         with self.lock:
-            now = set(os.listdir(self.folder)) if self.folder.is_dir() else set()
-            if now != self.listed:
-                kept = self.sorted if self.listed <= now else [name for name in self.sorted if name in now]
-                new = sorted(filter(RECORD.fullmatch, now - self.listed), key=lambda name: (number_of(name), name))
-                in_order = not kept or not new or number_of(kept[-1]) < number_of(new[0])
-                self.sorted = kept + new if in_order else sorted(kept + new, key=lambda name: (number_of(name), name))
-                self.listed = now
+            changed = self.folder.stat().st_mtime_ns if self.folder.is_dir() else 0
+            if changed != self.changed:
+                # A write in the same tick of the clock would not show, so a fresh or a coarse time is not relied on.
+                self.changed = changed if changed % 10**9 and time.time_ns() - changed > SETTLED_NS else None
+                self.list_again(set(os.listdir(self.folder)) if changed else set())
             return self.sorted
+
+    def list_again(self, now: set[str]) -> None:
+        new = sorted(filter(RECORD.fullmatch, now - self.listed), key=order)
+        if self.listed <= now and (not new or not self.sorted or order(self.sorted[-1]) < order(new[0])):
+            self.sorted = self.sorted + new
+        else:
+            self.sorted, self.known = sorted(filter(RECORD.fullmatch, now), key=order), []
+        self.listed = now
 
     def entries(self) -> list[Entry]:
         with self.lock:
-            names = self.names()
-            if missing := [name for name in names if name not in self.known]:
-                self.learn(missing)
-            return [self.known[name] for name in names]
+            if missing := self.names()[len(self.known) :]:
+                self.known = self.known + self.learn(missing)
+            return self.known
 
-    def learn(self, names: list[str]) -> None:
-        path, cached, fresh = cache_folder() / f"index-{self.key}.tsv", {}, []
+    def learn(self, names: list[str]) -> list[Entry]:
+        path, cached, found, fresh = cache_folder() / f"index-{self.key}.tsv", {}, [], []
         with contextlib.suppress(OSError):
             lines = [] if self.known else path.read_bytes().split(b"\n")
             cached = {stamp: text for stamp, _, text in (line.partition(b"\t") for line in lines)}
@@ -60,9 +72,10 @@ class Index:
             status = os.stat(f"{self.folder}/{name}")
             stamp = f"{name} {status.st_size} {status.st_mtime_ns}".encode(errors="replace")
             try:
-                self.known[name] = Entry.model_validate_json(cached[stamp])
+                found.append(Entry.model_validate_json(cached[stamp]))
             except (KeyError, ValidationError):
-                self.known[name] = self.read(self.folder / name)
-                fresh.append(b"\n" + stamp + b"\t" + self.known[name].model_dump_json(exclude_defaults=True).encode())
+                found.append(self.read(self.folder / name))
+                fresh.append(b"\n" + stamp + b"\t" + found[-1].model_dump_json(exclude_none=True).encode())
         with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
             file.write(b"".join(fresh))
+        return found

@@ -80,9 +80,27 @@ def with_identity(repo: git.Repo) -> git.Repo:
 def commit_paths(repo: git.Repo, paths: Sequence[Path], message: str) -> None:
     """Only these paths: what the user has staged stays staged. Hooks are skipped, as they may rewrite sources."""
     with_identity(repo).git.update_index("--add", "--remove", "--", *map(str, paths))
+    top = Path(repo.working_dir).resolve()
+    ours = {os.path.relpath(path.parent.resolve() / path.name, top) for path in paths}
+    if commit_index(repo, ours, message):
+        return
     staged = repo.git.diff("--cached", "--name-only", "--no-renames", "-z", "--", *map(str, paths))
     if changed := [name for name in staged.split("\0") if name]:
         repo.git.commit("--quiet", "--no-verify", "--only", "--message", message, "--", *changed)
+
+
+def commit_index(repo: git.Repo, ours: set[str], message: str) -> bool:
+    """The quick way, where only our paths are staged: `git commit` looks at every file of a growing work tree."""
+    signs = repo.git.config("--type=bool", "commit.gpgsign", with_exceptions=False) == "true"
+    before = repo.git.rev_parse("--quiet", "--verify", "HEAD", with_exceptions=False)
+    if signs or not before or not (tree := repo.git.write_tree(with_exceptions=False)):
+        return False
+    changed = set(repo.git.diff_tree("-r", "--name-only", "--no-renames", "-z", before, tree).split("\0")) - {""}
+    if changed and changed <= ours:
+        after = repo.git.commit_tree(tree, "-p", before, "-m", message)
+        repo.git.update_ref("-m", f"commit: {message.splitlines()[0]}", "HEAD", after, before)
+        repo.git.maintenance("run", "--auto", "--quiet", with_exceptions=False)
+    return changed <= ours
 
 
 def await_git(repo: git.Repo, since: float) -> None:

@@ -63,7 +63,7 @@ def recalled(entries: list[Entry], most: int) -> tuple[list[Entry], Counter[str]
     ideas = {each.idea for each in chosen.values()}
     for wanted in (("WIN", "REVERTED"), ("FLAT", "LOST"), ("FAILED", "UNTIMED")):
         room = min(most - len(chosen), -(-most // 4) if "WIN" in wanted else most)
-        for each in reversed(entries):
+        for each in reversed(entries if "WIN" in wanted else entries[-500:]):
             if room <= 0:
                 break
             if each.verdict in wanted and each.idea not in ideas and not each.repeats:

@@ -17,6 +17,7 @@ class Row:
     baselines: dict[str, Times]
     reach: float  # microseconds
     calls: float | None  # None where the spec counts none
+    rough: bool = False  # an older record has no reach, and its floor stands in
 
     @property
     def left(self) -> float:
@@ -42,7 +43,9 @@ def standing(context: Context) -> list[Row]:
                 if holder in (each.name, timing.champion):
                     times = timing.candidate_times if holder == each.name else timing.champion_times
                     share, baselines = timing.floor / times.median, each.baselines.get(label, {})
-                    rows[label] = Row(label, holder, times, share, baselines, reach_of(timing), calls.get(label))
+                    known = timing.reach or (raced.bounds[label][1] if raced and label in raced.bounds else None)
+                    reach = known or reach_of(timing)
+                    rows[label] = Row(label, holder, times, share, baselines, reach, calls.get(label), not known)
     return sorted(rows.values(), key=lambda row: -row.left)
 
 

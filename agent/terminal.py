@@ -25,13 +25,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]], left: int = 1) -
     """The first `left` columns are text, the others figures."""
     cells = [[str(cell) for cell in row] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if at < left else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    layout = "  ".join(f"{{:{'<' if at < left else '>'}{width}}}" for at, width in enumerate(widths))
+    return "\n".join(layout.format(*row).rstrip() for row in cells)
 
 
 class Progress:

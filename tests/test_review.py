@@ -1,6 +1,5 @@
 """Looking back on a campaign: the log, LOG.md, commit messages and the report."""
 
-import os
 import shutil
 
 import pytest
@@ -16,7 +15,8 @@ from agent.proposers.base import Proposal
 from agent.record import Tokens
 from evaluator import candidate_from
 
-HOSTILE = "<img src=x onerror='document.title=1'></pre><script>document.title=2</script> [a](http://x) **b**\n# c\x1b[2J\u2028```"
+HOSTILE = "<img src=x onerror='document.title=1'></pre><script>document.title=2</script>"
+HOSTILE += " [a](http://x) **b**\n# c\x1b[2J\u2028```"
 
 
 @pytest.fixture(scope="module")
@@ -86,14 +86,14 @@ def test_a_long_log_is_kept_in_pages_that_hold_each_iteration_once(workspace):
         files |= (written := pages.log_pages("twice", entries))
         assert len(written) == 1 + (number % pages.PAGE == 1 and number > 1)
     assert files == pages.log_pages("twice", entries, everything=True) and len(files) == 3
-    assert all("".join(files.values()).count(f"    iter-{each.iter} ") == 1 for each in entries)
+    assert all("".join(files.values()).count(f"\n    iter-{each.iter} ") == 1 for each in entries)
 
 
 def test_a_report_overwrites_only_a_report(workspace):
     assert "is no report" in agent(workspace.root, "report", "--out", "pyproject.toml", expect=2).stderr
 
 
-@pytest.mark.skipif(not shutil.which("chromium") and "CI" not in os.environ, reason="needs chromium")
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_the_report_in_a_browser(workspace, tmp_path):
     agent(workspace.root, "report", "--out", out := tmp_path / "my report.html")
     quiet = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -107,7 +107,7 @@ def test_the_report_in_a_browser(workspace, tmp_path):
             )
             page.on("request", lambda request, asked=asked: asked.append(request.url))
             page.goto(out.as_uri())
-            assert "1.89×" in (overview := page.inner_text("#overview")) and "2.67×" in overview  # noqa: RUF001
+            assert "1.86×" in (overview := page.inner_text("#overview")) and "2.67×" in overview  # noqa: RUF001
             assert page.locator("svg").count() == 4 and page.locator("svg").first.locator("circle").count() == 4
             page.click("details.iteration:has-text('iter-4') > summary")
             assert page.locator("details.iteration[open] .diff .add .c1").first.is_visible()

@@ -112,17 +112,15 @@ def settle(ray: Ray = None, gpu: Card = None) -> None:
 
     workspace = find_workspace()
     show(settling.render_again(workspace))
-    open_ops = [op for op in workspace.op_names() if merges.contenders(History(workspace, op))]
-    if not open_ops:
-        return
-    with evaluator_for(workspace, "settle", ray, gpu, every=bool(gpu)) as (executor, progress):
-        machine = executor.machine()
-        for op in open_ops:
-            campaign = Campaign(workspace, workspace.op(op), executor, progress)
-            for proposal in merges.contenders(campaign.history, machine.arch) if machine.gpu else ():
-                iteration = campaign.run(proposal)
-                progress.show(f"{op}\n{logbook.summary(iteration)}", iteration.verdict)
-            if waiting := merges.contenders(campaign.history):
-                progress.show(
-                    f"{op}: {len(waiting)} of the other side's kernels wait for their GPU; `agent settle` there."
-                )
+    histories = [History(workspace, op) for op in workspace.op_names()]
+    open_ops = [history.op for history in histories if merges.contenders(history)]
+    if open_ops and (ray or glance(workspace.settings.target).gpu):
+        with evaluator_for(workspace, "settle", ray, gpu, every=bool(gpu)) as (executor, progress):
+            machine = executor.machine()
+            for op in open_ops if machine.gpu else ():
+                campaign = Campaign(workspace, workspace.op(op), executor, progress)
+                for iteration in map(campaign.run, merges.contenders(campaign.history, machine.arch)):
+                    progress.show(f"{op}\n{logbook.summary(iteration)}", iteration.verdict)
+    for history in histories:
+        if waiting := merges.contenders(history):
+            show(f"{history.op}: {len(waiting)} of the other side's kernels wait for `agent settle` on their GPU.")

@@ -1,6 +1,8 @@
 """log, show, diff and report."""
 
+import atexit
 import contextlib
+import gc
 import json
 import re
 import sys
@@ -64,6 +66,8 @@ def log(
     long: Annotated[bool, typer.Option("--long", help="Each idea and reason in full.")] = False,
 ) -> None:
     """List the iterations, oldest first."""
+    gc.disable()  # it would go through thousands of entries again and again, and this process ends at once
+    atexit.register(gc.freeze)
     workspace = find_workspace()
     histories = [history_of(name) for name in ([op] if op is not None else workspace.recorded_ops())]
     every = [each for history in histories for each in history.entries()]

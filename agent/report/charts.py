@@ -29,7 +29,7 @@ class Scale:
         """Round numbers, six at most."""
         if self.logarithmic and self.high > 4 * self.low:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-            for leads in ((1, 2, 5), (1, 3), (1,)):
+            for leads in ((1, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
                 found = [
                     tick for power in powers for lead in leads if self.low <= (tick := lead * 10**power) <= self.high
                 ]
@@ -64,15 +64,15 @@ class Chart:
 
 
 def progress(entries: list[Entry], baselines: dict[str, float]) -> Chart:
-    """An attempt that was never timed sits on the top edge."""
+    """A win counts with the routes that it left to others. An attempt that was never timed sits on the top edge."""
     first, last = entries[0].iter, entries[-1].iter
     times = [time for each in entries for time in (each.microseconds, each.best) if time]
     x = Scale(first - 0.5 - (last - first) / 50, last + 0.5 + (last - first) / 50, LEFT, RIGHT, logarithmic=False)
     y = logarithmic([*times, *baselines.values()], BOTTOM, TOP)
     x_ticks = [(x(tick), f"{tick:.0f}") for tick in x.ticks() if abs(tick - round(tick)) < 1e-9]
     chart = Chart("Best time over iterations", "iteration", x_ticks, [(y(tick), f"{tick:g}") for tick in y.ticks()])
-    for name, time in baselines.items():
-        chart.series.append(Series(name, style_of(name), [(LEFT, y(time), ""), (RIGHT, y(time), "")], True, False))
+    for name, level in baselines.items():
+        chart.series.append(Series(name, style_of(name), [(LEFT, y(level), ""), (RIGHT, y(level), "")], True, False))
     steps: list[tuple[float, float, str]] = []
     for at, each in enumerate(entries):
         if each.best and (not steps or each.verdict == "WIN" or entries[at - 1].verdict == "REVERTED"):
@@ -83,7 +83,7 @@ def progress(entries: list[Entry], baselines: dict[str, float]) -> Chart:
         points = [
             (
                 x(each.iter),
-                y(each.microseconds) if each.microseconds else TOP - 8,
+                y(time) if (time := each.best if verdict == "WIN" else each.microseconds) else TOP - 8,
                 f"{each.name} {logbook.figures(each)}",
             )
             for each in entries

@@ -27,9 +27,10 @@ class Card:
     """An op on one type of GPU, under its present spec."""
 
     gpu: str
+    entries: list[Entry]
     rows: list[Row]
     over: dict[str, float]  # by baseline
-    closeness: float
+    closeness: float | None
     charts: list[charts.Chart]
 
 
@@ -85,8 +86,8 @@ class Section:
         return found
 
 
-def card_of(workspace: Workspace, op: Op, history: History, entries: list[Entry]) -> Card | None:
-    context = gather(workspace, op, history, Machine(gpu=entries[0].gpu, arch=entries[0].arch))
+def card_of(workspace: Workspace, op: Op, history: History, gpu: str, entries: list[Entry]) -> Card | None:
+    context = gather(workspace, op, history, Machine(gpu=gpu, arch=entries[0].arch))
     sizes = {op.spec.label(point): op.spec.read_bytes(point) for point in op.spec.points}
     rows = sorted(standing(context), key=lambda row: (sizes[row.workload], row.workload))
     if not rows or not any(each.best for each in entries):
@@ -98,7 +99,7 @@ def card_of(workspace: Workspace, op: Op, history: History, entries: list[Entry]
     baselines = {name: mean(row.baselines[name].mean for row in rows) for name in names}
     over = {name: time / mean(row.times.mean for row in rows) for name, time in baselines.items()}
     drawn = [charts.progress(entries, baselines), charts.by_size(rows, sizes)]
-    return Card(entries[0].gpu or "", rows, over, closeness(rows), drawn)
+    return Card(gpu, entries, rows, over, None if any(row.rough for row in rows) else closeness(rows), drawn)
 
 
 def detail_of(history: History, entry: Entry) -> Detail:
@@ -122,9 +123,7 @@ def section_of(workspace: Workspace, history: History) -> Section:
         if each.spec_hash == section.spec_hash and (each.gpu or each.verdict in ("FAILED", "REVERTED")):
             by_card[each.gpu or gpus.get(each.arch)].append(each)
     for gpu, entries in by_card.items():
-        if gpu and (
-            card := card_of(workspace, op, history, [entries[0].model_copy(update={"gpu": gpu}), *entries[1:]])
-        ):
+        if gpu and (card := card_of(workspace, op, history, gpu, entries)):
             section.cards.append(card)
     return section
 
