@@ -12,7 +12,6 @@ from agent.jobs import fresh_seed
 from evaluator import (
     BASELINE,
     Candidate,
-    Evaluation,
     Executor,
     Machine,
     Op,
@@ -71,10 +70,6 @@ def measured(op: Op, executor: Executor, machine: Machine, timer: str | None = N
     with contextlib.suppress(OSError):
         (cache_folder() / f"standings-{op.hash}-{key}.json").write_text(found.model_dump_json())
     return found
-
-
-def baseline_times(op: Op, executor: Executor, evaluation: Evaluation) -> dict[str, dict[str, Times]]:
-    return measured(op, executor, evaluation.machine, evaluation.timer).times
 
 
 def triton_in(module: str) -> str:

@@ -57,28 +57,29 @@ def to_repair(context: Context) -> Iteration | None:
 
 
 def direct(context: Context) -> Direction:
-    rows, beside, language = standing(context), len(context.busy), context.language
+    rows, language = standing(context), context.language
+    lane = min(set(range(len(context.busy) + 1)) - {each.lane for each in context.busy})
     open_rows = [row for row in rows if row.times.median > 1.05 * row.reach]
     lately = since_win(context)
-    turn = beside + (len(lately) if len(lately) < LOOK_BACK else len(context.entries))
+    turn = len(context.busy) + (len(lately) if len(lately) < LOOK_BACK else len(context.entries))
     lead = open_rows[turn % min(len(open_rows), 2) :] if open_rows else []
     focus = tuple(row.workload for row in lead[:3] if row.left >= lead[0].left / 2)
     if broken := to_repair(context):
-        return Direction("repair", broken.iter, language, beside=beside)
+        return Direction("repair", broken.iter, language, lane=lane)
     right = [each for each in reversed(context.iterations) if each.status == "passed" and each.iter in context.sources]
     holders = [each for each in context.champions if lead and each.name == lead[0].champion]
     parent = next(iter(holders + context.champions + right), None)
     if parent is None:
-        return Direction("write", None, language, beside=beside)
+        return Direction("write", None, language, lane=lane)
     if stalled(context) >= PLATEAU and (step := (turn - PLATEAU) % 3) < 2:
         other = "cuda" if parent.language == "triton" else "triton"
-        return Direction("rethink", parent.iter, language or (other if step == 0 else None), focus, beside)
+        return Direction("rethink", parent.iter, language or (other if step == 0 else None), focus, lane)
     others = rivals(
         comparable(context.entries[-LOOK_BACK:], context.op, context.machine.arch), set(context.routes.kernels)
     )
     others = [each for each in others if each.iter in context.sources]
     chosen = others[turn // 3 % len(others)].iter if others and turn % 3 == 2 else parent.iter
-    return Direction("speed_up", chosen, language, focus, beside)
+    return Direction("speed_up", chosen, language, focus, lane)
 
 
 def to_profile(context: Context) -> tuple[Iteration, Point] | None:

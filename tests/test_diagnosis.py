@@ -43,6 +43,7 @@ def timing(microseconds, **more):
         (timing(1.4, reach=1.31), kernel(), "Bound by the launch"),
         (timing(2.2, reach=1.5), kernel(blocks=32), "Bound by latency"),
         (timing(50), kernel(loads={2: 8}), "its loads are narrow"),
+        (timing(50), kernel(loads={4: 16}, blocks=128, special=["UBLKCP"]), "No plain cause"),
         (timing(50), kernel(spill_bytes=64), "registers spill"),
         (timing(50), kernel(blocks=32), "32 blocks do not fill 132 SMs"),
         (timing(50), kernel(registers=255), "registers keep occupancy at 12%"),

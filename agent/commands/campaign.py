@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 ITERATIONS, IN_FLIGHT = 5, 3
 TUNER = (
     "No model is set, so this is the built-in tuner. To use a model, pass --model NAME (with OPENAI_API_KEY or "
-    "--base-url), or set `model` under [tool.agent] in pyproject.toml."
+    "--base-url) or --model-command CMD, "
+    "or set `model` under [tool.agent] in pyproject.toml."
 )
 
 

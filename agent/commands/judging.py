@@ -90,7 +90,7 @@ def doctor(as_json: AsJson = False) -> None:
     rows = [
         ["timer", setup.timer or "none without a GPU"],
         *([name, found or "not found"] for name, found in setup.tools.items()),
-        ["model", settings.model or "none: the built-in tuner runs"],
+        ["model", settings.model or ("a command" if settings.model_command else "none: the built-in tuner runs")],
         ["endpoint", f"{model['base_url']}, OPENAI_API_KEY is {'set' if model['key_is_set'] else 'not set'}"],
         [
             "candidates get",

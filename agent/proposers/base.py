@@ -19,7 +19,7 @@ class Direction:
     parent: int | None = None
     language: str | None = None
     focus: tuple[str, ...] = ()  # workloads
-    beside: int = 0  # how many other replies are being written
+    lane: int = 0  # replies that are written at one time each have their own
 
 
 @dataclass(frozen=True)
