@@ -115,7 +115,7 @@ def adapt(draft: Draft, operations: set[str], libraries: bool) -> list[str]:
     if libraries and operations & LIBRARY and operations - LIBRARY:
         draft.spec["allow"] = sorted(operations & LIBRARY)
         notes.append(f"Candidates may leave {' and '.join(draft.spec['allow'])} to PyTorch.")
-    if "convolution" in operations and any(arg["dtype"] == "float32" for arg in floats):
+    if "convolution" in operations and {arg["dtype"] for arg in floats} == {"float32"}:
         draft.spec["tolerance"] = TF32
         notes.append(f"The allowance is wider: {TF32['reason']}.")
     if attends or any("attention" in name for name in operations):

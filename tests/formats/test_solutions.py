@@ -1,11 +1,13 @@
 """Solution JSON as a candidate, and the way back."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from data_sets import PAGED, SAMPLES, TWICE, add, data_set, judge, paged_workload, solution
 from scripted_executor import ScriptedExecutor, costing
-from workspaces import KERNEL, ROOT, agent, logged, make_workspace
+from workspaces import KERNEL, ROOT, agent, environment, logged, make_workspace
 
 from agent.formats import export
 from agent.formats.results import results_of
@@ -120,3 +122,21 @@ def test_recorded_inputs_and_every_rank_survive_an_export(tmp_path, executor):
     again = found["paged"].add("paged", executor)
     assert again.test.cases and again.op.spec.points == paged.spec.points
     assert set(again.op.spec.recorded[again.op.spec.label(paged.spec.points[0])]) == {"kv_indptr", "kv_indices"}
+
+
+@pytest.mark.gpu
+def test_a_promoted_extension_runs_and_without_nvcc_gives_way_to_pytorch(tmp_path, executor):
+    workspace, source = make_workspace(tmp_path / "acme"), (SAMPLES / "twice_tvm.cu").read_text()
+    path = solution(tmp_path / "s.json", {"k.cu": source}, language="cuda", entry_point="k.cu::forward")
+    read = read_proposal(path, "test", workspace.op("twice"), executor).candidate
+    candidate = candidate_from(read.files | {read.main: costing(read.files[read.main], "5")}, read.entry)
+    scripted = ScriptedExecutor(arch=executor.machine().arch)
+    Campaign(workspace, workspace.op("twice"), scripted, lambda text: None).run(from_sources(candidate, "test"))
+    code = "import sys, torch, twice; x = torch.randn(99).cuda()\n"
+    code += "print(torch.equal(twice.twice(x), 2 * x), 'tvm_ffi' in sys.modules)"
+    for home, built in [({"CUDA_HOME": str(tmp_path)}, False), ({}, True)]:
+        env = environment(XDG_CACHE_HOME=str(tmp_path), **home)
+        done = subprocess.run(
+            [sys.executable, "-c", code], cwd=workspace.root / "kernels", env=env, capture_output=True, text=True
+        )
+        assert done.stdout == f"True {built}\n" and ("falls back to PyTorch" in done.stderr) != built, done.stderr
