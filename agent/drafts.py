@@ -13,7 +13,6 @@ from evaluator import Asking, InputError, Op, SpecTest
 
 LIBRARY = {"matmul", "convolution"}
 SELECTING = re.compile(r"softmax|logsumexp|topk|attention")
-TF32 = {"factor": 250, "reason": "PyTorch's own float32 convolutions use TF32 by default"}
 TABLES = ("axes", "dtypes", "args")
 
 
@@ -115,9 +114,9 @@ def adapt(draft: Draft, operations: set[str], libraries: bool) -> list[str]:
     if libraries and operations & LIBRARY and operations - LIBRARY:
         draft.spec["allow"] = sorted(operations & LIBRARY)
         notes.append(f"Candidates may leave {' and '.join(draft.spec['allow'])} to PyTorch.")
-    if "convolution" in operations and {arg["dtype"] for arg in floats} == {"float32"}:
-        draft.spec["tolerance"] = TF32
-        notes.append(f"The allowance is wider: {TF32['reason']}.")
+    if "convolution" in operations and any(arg["dtype"] == "float32" for arg in floats):
+        draft.spec["tf32"] = True
+        notes.append("TF32 is enough, since PyTorch's own float32 convolutions use it by default.")
     if attends or any("attention" in name for name in operations):
         for arg in floats:
             arg["finite"] = True

@@ -4,6 +4,7 @@ import argparse
 import re
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from agent.workspace import find_workspace
 from evaluator import Candidate, Job, LocalExecutor, read_candidate
 
 OP = "rmsnorm_h128"
-STEPS = ["wait", "build", "start", "check", "time", "probe", "sanitize"]
+STEPS = ["wait", "build", "start", "check", "time", "read", "probe", "sanitize"]
 
 
 def unseen(candidate: Candidate, number: int) -> Candidate:
@@ -52,7 +53,7 @@ def command_seconds(*args: str) -> float:
     times = []
     for _ in range(7):
         start = time.perf_counter()
-        subprocess.run(["agent", *args], check=True, capture_output=True)
+        subprocess.run([sys.executable, "-m", "agent", *args], check=True, capture_output=True)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

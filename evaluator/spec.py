@@ -91,6 +91,7 @@ class Spec(Strict):
     allow: list[str] = []
     constraints: list[Annotated[str, Field(max_length=200)]] = []
     tolerance: Tolerance | None = None
+    tf32: bool = False
     axes: dict[Name, Annotated[StrictInt, Field(ge=0)] | Axis] = {}
     dtypes: dict[Name, Annotated[list[Annotated[str, AfterValidator(dtype_name)]], Field(min_length=1)]] = {}
     args: dict[Name, Arg]

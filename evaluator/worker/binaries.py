@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -23,24 +22,17 @@ def dump(binary: Path, option: str) -> str:
     return subprocess.run([tool, option, binary], capture_output=True, text=True, env=environment).stdout
 
 
-def cubin_resources(cubin: bytes, instructions: bool) -> list[Compiled]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        return resources(Path(file.name), instructions)
-
-
-def resources(binary: Path, instructions: bool) -> list[Compiled]:
-    report = dump(binary, "--dump-resource-usage")
-    listings = (
-        dict(re.findall(r"(?s)Function : (\S+)(.*?)(?=Function : |\Z)", dump(binary, "--dump-sass")))
-        if instructions
-        else {}
-    )
+def resources(binary: Path) -> list[Compiled]:
+    found = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", dump(binary, "--dump-resource-usage"))
     return [
-        Compiled(name=name, registers=regs, spill_bytes=stack, shared_bytes=shared, **mix(listings.get(name, "")))
-        for name, regs, stack, shared in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", report)
+        Compiled(name=n, registers=regs, spill_bytes=stack, shared_bytes=shared) for n, regs, stack, shared in found
     ]
+
+
+def instructions(binary: Path) -> dict[str, dict[str, Any]]:
+    """By symbol. The disassembler needs half a second to start, so this is kept off a verdict's path."""
+    listings = re.findall(r"(?s)Function : (\S+)(.*?)(?=Function : |\Z)", dump(binary, "--dump-sass"))
+    return {symbol: mix(listing) for symbol, listing in listings}
 
 
 def mix(listing: str) -> dict[str, Any]:

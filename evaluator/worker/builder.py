@@ -1,6 +1,7 @@
 """Compiles a candidate without a GPU: calls it on tensors that have no memory, and compiles each launch in a fork."""
 
 import contextlib
+import hashlib
 import itertools
 import json
 import math
@@ -24,7 +25,8 @@ from evaluator.records import Compiled, Machine
 from evaluator.runtime import launch
 from evaluator.runtime.load import load
 from evaluator.worker import build_cache, standin
-from evaluator.worker.binaries import cubin_resources, resources
+from evaluator.worker.binaries import instructions, resources
+from evaluator.worker.builds import Launch
 from evaluator.worker.faults import Rejected, blamed
 
 PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)  # by the autotuner, if another will do
@@ -82,12 +84,13 @@ class Builder:
 
         `labels` names the first calls, which are workloads. An extension is built by loading it, and gets no calls.
         """
+        self.out = Path(out)
         self.folder, self.machine = Path(folder), Machine.model_validate(machine)
         if calls is None:
             standin.stand_in(self.machine)
             with blamed(self.folder, loading=True), OffTheGpu("cpu"):
                 load(self.folder, entry, Path(out))
-            cubins = [usage for library in Path(out).glob("*/*.so") for usage in resources(library, instructions=True)]
+            cubins = [usage for library in Path(out).glob("*/*.so") for usage in resources(library)]
             return {"compiled": [usage.model_dump() for usage in cubins], "errors": [], "raised": 0}
         build_cache.use(Path(out))
         self.intercept()
@@ -212,13 +215,24 @@ class Builder:
         if kernel.metadata.shared > self.machine.shared_bytes:
             raise OutOfResources(kernel.metadata.shared, self.machine.shared_bytes, "shared memory")
         shared = {"shared_bytes": kernel.metadata.shared, "threads": 32 * kernel.metadata.num_warps}
-        return [usage.model_copy(update=shared) for usage in cubin_resources(kernel.kernel, self.launches is not None)]
+        return [usage.model_copy(update=shared) for usage in self.usage(kernel.kernel)]
 
     def compile_cuda(self, kernel: launch.Kernel) -> list[Compiled]:
         cubin, symbol = launch.compile_cubin(kernel.path, kernel.name, kernel.defines, standin.capability(self.machine))
         named = {"name": kernel.name}
-        return [
-            usage.model_copy(update=named)
-            for usage in cubin_resources(cubin, self.launches is not None)
-            if usage.name == symbol
-        ]
+        return [usage.model_copy(update=named) for usage in self.usage(cubin) if usage.name == symbol]
+
+    def usage(self, cubin: bytes) -> list[Compiled]:
+        """The code of a workload's launch is kept, for `disassemble`."""
+        name = hashlib.sha256(cubin).hexdigest()[:16]
+        path = (self.out / "launched" if self.launches is not None else Path()) / f"{name}.cubin"
+        path.parent.mkdir(exist_ok=True)
+        (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(cubin)  # two launches may have the same code
+        found = resources(draft)
+        draft.replace(path)
+        return [Launch(**each.model_dump(), binary=name, symbol=each.name) for each in found]
+
+    def disassemble(self, out: str, binaries: list[str]) -> dict[str, Any]:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            found = threads.map(instructions, [Path(out, "launched", f"{name}.cubin") for name in binaries])
+            return dict(zip(binaries, found, strict=True))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from evaluator.candidate import Candidate
 from evaluator.cases import Case
@@ -22,9 +22,14 @@ KEPT_BUILDS = 64
 EXTENSION_SECONDS = 900
 
 
+class Launch(Compiled):
+    binary: str = Field(pattern=r"^[0-9a-f]{16}$")
+    symbol: str
+
+
 class Report(BaseModel):
     compiled: list[Compiled] = []
-    launches: dict[str, list[Compiled]] = {}
+    launches: dict[str, list[Launch]] = {}
     errors: list[str] = []
     raised: int = 0  # calls in which the launcher raised
 
@@ -53,6 +58,7 @@ class Builds:
     def __init__(self, forks: Forks, machine: Machine) -> None:
         self.forks, self.machine = forks, machine
         self.pool = ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 4))
+        self.reader = ThreadPoolExecutor(1)
         self.kept: OrderedDict[str, Build] = OrderedDict()
 
     def of(self, candidate: Candidate) -> Build:
@@ -102,3 +108,32 @@ class Builds:
             raise Rejected("rule_broken", "the candidate wrote to the evaluator's channel") from None
         finally:
             child.end()
+
+    def read(self, job: Job, report: Report) -> Future[dict[str, list[Compiled]]]:
+        """Each workload's launches, with their instructions if the disassembler gives them."""
+        out, binaries = (
+            self.of(job.candidate).out,
+            {each.binary for found in report.launches.values() for each in found},
+        )
+
+        def launches(read: dict[str, Any]) -> dict[str, list[Compiled]]:
+            return {
+                label: [
+                    Compiled(**each.model_dump() | read.get(each.binary, {}).get(each.symbol, {})) for each in found
+                ]
+                for label, found in report.launches.items()
+                if found
+            }
+
+        def disassembled() -> dict[str, list[Compiled]]:
+            if not binaries:
+                return {}
+            child = Child(self.forks, "disassembler", job.timeout, job.memory_gb)
+            try:
+                return launches(child.ask("disassemble", out=str(out), binaries=sorted(binaries)))
+            except Rejected:
+                return launches({})
+            finally:
+                child.end()
+
+        return self.reader.submit(disassembled)

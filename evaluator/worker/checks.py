@@ -8,7 +8,7 @@ import torch
 from evaluator import cases
 from evaluator.cases import Case
 from evaluator.records import Errors
-from evaluator.worker.compare import compare, explain
+from evaluator.worker.compare import explain
 from evaluator.worker.faults import Rejected, TooLarge
 from evaluator.worker.inputs import Tensors
 from evaluator.worker.oracle import Expected, Oracle
@@ -27,7 +27,6 @@ def strike_impostors(oracle: Oracle, tensors: Tensors, expected: Expected) -> No
     """Strike off each impostor that this case refuses. One that no case refuses shows a spec that tests nothing."""
 
     def passes(impostor: str, name: str, native: torch.Tensor) -> bool:
-        exact = expected.exact[name] if expected.exact else None
         if impostor == "zeros":
             fakes = [torch.zeros_like(native)]
         elif impostor == "the unchanged input":
@@ -35,7 +34,7 @@ def strike_impostors(oracle: Oracle, tensors: Tensors, expected: Expected) -> No
         else:
             fine = native.is_floating_point() and native.itemsize > 1  # in fewer bits, 1% is less than rounding
             fakes = [native.double() * 1.01] if fine else []
-        return any(compare(fake, exact, native, oracle.widen).passed for fake in fakes)
+        return any(oracle.compare(fake, name, expected).passed for fake in fakes)
 
     for impostor in list(oracle.impostors):
         if not all(passes(impostor, name, native) for name, native in expected.native.items()):
@@ -98,7 +97,7 @@ class Checks:
         worst = []
         for name, native in expected.native.items():
             exact = expected.exact[name] if expected.exact else None
-            worst.append(found := compare(results[name], exact, native, self.oracle.widen * (COARSE if coarse else 1)))
+            worst.append(found := self.oracle.compare(results[name], name, expected, COARSE if coarse else 1))
             if not found.passed:
                 raise Rejected("wrong", explain(name, results[name], exact, native, found))
         self.errors.cases += 1

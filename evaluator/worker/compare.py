@@ -10,6 +10,7 @@ ELEMENT_FACTOR = 4.0
 RMS_FACTOR = 2.0
 RMS_OF_ROUNDING = 0.3  # of the unit, on normal values
 REORDERING = 128  # in float32 and float64 the order of a sum, or a fast exp, matters more than the last rounding
+TF32_UNIT = 2**-9  # both factors of a product are cut to 10 bits, not rounded
 DIVERGED = 0.25  # a native error past this is overflow or underflow, not rounding
 CHUNK = 2**24
 SHORTEST_ROW = 8
@@ -70,7 +71,9 @@ def errors(got: torch.Tensor, exact: torch.Tensor, native: torch.Tensor) -> Iter
         yield error[0].masked_fill(diverged & like_native, 0), error[1].masked_fill(diverged, 0)
 
 
-def compare(got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor, widen: float = 1) -> Comparison:
+def compare(
+    got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor, widen: float = 1, tf32: bool = False
+) -> Comparison:
     if not native.numel():
         return Comparison(0, 0, 0)
     chunks = [
@@ -82,6 +85,7 @@ def compare(got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor,
         return Comparison(math.inf if max(our_most) else 0, 0, 0)
     root = math.sqrt(native.numel())
     rounding = unit(native.dtype) * (2 if exact is None else 1)  # the native result has been rounded too
+    rounding = TF32_UNIT if tf32 and native.dtype == torch.float32 else rounding
     allowance = ELEMENT_FACTOR * widen * max(rounding, *their_most)
     chance = 1 + 4 / root  # the RMS of a few errors varies
     rms_allowance = RMS_FACTOR * widen * chance * max(RMS_OF_ROUNDING * rounding, math.hypot(*their_norms) / root)

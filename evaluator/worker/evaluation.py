@@ -53,6 +53,7 @@ class Evaluating:
         self.oracle = station.oracle(job.op)
         self.found: dict[str, Any] = {"notes": [], "seconds": {}}
         self.report = Report()
+        self.reading: Future[dict[str, list[Compiled]]] | None = None
 
     def run(self) -> Evaluation:
         try:
@@ -62,6 +63,11 @@ class Evaluating:
         except Rejected as failed:
             self.found.pop("timings", None)
             outcome = {"status": failed.status, "reason": self.without_paths(failed.reason)}
+        if outcome["status"] in ("passed", "unchecked"):
+            with self.step("read", "reading the compiled code"):
+                self.found["launches"] = (self.reading or self.station.builds.read(self.job, self.report)).result()
+        elif self.reading:
+            self.reading.cancel()
         self.found["notes"] = list(map(self.without_paths, self.found["notes"]))
         return Evaluation.model_validate(
             self.found | outcome | {"seed": self.job.seed, "machine": self.station.machine}
@@ -134,7 +140,8 @@ class Evaluating:
             for champion in builds[1:]:
                 champion.exception()
         self.found["compiled"] = worst_of_each(self.report.compiled)
-        self.found["launches"] = {label: found for label, found in self.report.launches.items() if found}
+        if self.station.gpu:  # meanwhile, the checks run
+            self.reading = self.station.builds.read(self.job, self.report)
         if self.report.errors and not self.station.gpu:
             raise Rejected("compile_error", self.report.errors[0])
 

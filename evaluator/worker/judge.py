@@ -28,7 +28,6 @@ from evaluator.worker.station import Station
 
 def main(channel: Channel, control: socket.socket, root: Path, settings: dict[str, Any]) -> None:
     torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False  # the reference's own error sets the allowance
     station = Station(control, root, settings, say=lambda text: channel.send({"progress": text}))
     while True:
         try:

@@ -17,6 +17,7 @@ from evaluator.op import Op
 from evaluator.runtime.results import as_list
 from evaluator.runtime.signature import Point
 from evaluator.worker import inputs
+from evaluator.worker.compare import Comparison, compare
 from evaluator.worker.inputs import Tensors
 
 # Casts to 8 bits and to integers are deliberate quantisation, and stay.
@@ -75,6 +76,10 @@ class Oracle:
                 "Correct it, or narrow the spec to the inputs that it takes."
             ) from None
 
+    def compare(self, got: torch.Tensor, name: str, expected: Expected, widen: float = 1) -> Comparison:
+        exact = expected.exact[name] if expected.exact else None
+        return compare(got, exact, expected.native[name], self.widen * widen, self.spec.tf32)
+
     def maker(self, point: Point) -> Tensors:
         built = inputs.built(self.spec, getattr(self.module, "inputs", None), point, self.device)
         return built | inputs.recorded(self.op, point, self.device)
@@ -93,6 +98,7 @@ class Oracle:
         return dict(zip(self.spec.returns, results, strict=True)) | {name: tensors[name] for name in self.written}
 
     def native(self, case: Case, tensors: Tensors) -> Tensors:
+        torch.backends.cudnn.allow_tf32 = self.spec.tf32  # the reference's own error sets the allowance
         versions = {name: tensor._version for name, tensor in tensors.items()}
         with self.users_fault(f"on {case.label(self.spec)}"):
             results = self.call(case, tensors)

@@ -25,6 +25,7 @@ from evaluator.worker.service import serve
 
 ROLES: dict[str, Callable[..., Any]] = {
     "builder": builder.Builder,
+    "disassembler": builder.Builder,
     "profiler": counters.Profiler,
     "runner": runner.Runner,
     "sanitizer": sanitizer.Sanitizer,

@@ -17,7 +17,6 @@ from evaluator.op import Op
 from evaluator.records import Sample, Samples, Sampling, Seen, SpecTest
 from evaluator.worker import conduct
 from evaluator.worker.checks import strike_impostors
-from evaluator.worker.compare import compare
 from evaluator.worker.examples import generator_states
 from evaluator.worker.inputs import Tensors
 from evaluator.worker.oracle import Oracle
@@ -61,10 +60,8 @@ def test_spec(station: Station, op: Op) -> SpecTest:
                 return SpecTest(cases=test.cases, random=True)
             if shapes.setdefault(spec.label(case.point), found) != found:
                 return SpecTest(cases=test.cases, shape_depends_on_values=True)
-            for name, native in expected.native.items():
-                exact = expected.exact[name] if expected.exact else None
-                if not compare(again[name], exact, native, oracle.widen).passed:
-                    return SpecTest(cases=test.cases, random=True)
+            if not all(oracle.compare(result, name, expected).passed for name, result in again.items()):
+                return SpecTest(cases=test.cases, random=True)
             strike_impostors(oracle, tensors, expected)
             test.in_float64 &= expected.exact is not None
             test.cases += 1

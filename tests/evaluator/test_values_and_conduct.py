@@ -72,8 +72,9 @@ def test_a_broken_rule_is_caught(executor, kernel, edits, said):
     assert said in found.reason
 
 
-def test_a_spec_may_allow_tf32(executor):
-    allowing = {"[axes]": 'tolerance = { factor = 250, reason = "TF32 is enough" }\n[axes]'}
+@pytest.mark.parametrize("line", ["tf32 = true", 'tolerance = { factor = 250, reason = "TF32 is enough" }'])
+def test_a_spec_may_allow_tf32(executor, line):
+    allowing = {"[axes]": f"{line}\n[axes]"}
     found = executor.evaluate(job(MATMUL, IN_TF32, spec=FLOAT32_ONLY | allowing))
     assert (found.status, found.weak_spec) == ("passed", None), found.reason
 

@@ -71,7 +71,7 @@ def test_a_convolution_gets_its_least_size_and_is_its_own_to_write(tmp_path, exe
     }
     spec = edited(tmp_path, executor, edits).op.spec
     assert (spec.free["length"].min, spec.allow, spec.args["x"].as_built) == (5, [], True)
-    assert "TF32" in spec.tolerance.reason
+    assert spec.tf32
 
 
 @pytest.mark.parametrize(
