@@ -93,7 +93,7 @@ def diagnosis(evaluation: Evaluation, first: Sequence[str] = ()) -> list[str]:
             f"{reach_of(timing):.2f} us is within reach. {bound(timing, kernels, machine)}"
         )
         lines += [f"  {described(kernel, machine)}" for kernel in kernels[:3]]
-    for label, kernels in list(evaluation.launches.items())[-2:] if not evaluation.timings else ():
+    for label, kernels in evaluation.launches.items() if not evaluation.timings else ():
         lines += [f"{label}: {described(kernel, machine)}" for kernel in kernels[:3]]
     return lines
 

@@ -68,7 +68,7 @@ class Jobs:
         return Job(op=self.op, candidate=candidate, contests=contests, champions=champions, **limits | options)
 
     def first(self, candidate: Candidate, **options: Any) -> Job:
-        return self.job(candidate, self.op.spec.points, **options)
+        return self.job(candidate, self.op.spec.points, diagnose=options.get("check", True), **options)
 
     def second(self, candidate: Candidate, workloads: list[str]) -> Job:
         """A fresh measurement of the workloads that it seemed to win, and of the sizes half-way to their neighbours."""

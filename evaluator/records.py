@@ -66,6 +66,7 @@ class Job(BaseModel):
     objective: Objective = "gpu"
     timeout: float = 60
     memory_gb: float = 16
+    diagnose: bool = False  # read the code that the workloads launch
     counters: bool = False  # read Nsight Compute's at the first contest
 
 

@@ -62,7 +62,7 @@ def test_occupancy_counts_shared_memory():
 
 def test_each_workload_has_the_code_that_was_compiled_for_it(executor):
     wide = KERNEL.replace("BLOCK = 256", "BLOCK = 1024")
-    found = executor.evaluate(Job(op=TWICE, candidate=candidate_from({"kernel.py": wide}), seed=1))
+    found = executor.evaluate(Job(op=TWICE, candidate=candidate_from({"kernel.py": wide}), seed=1, diagnose=True))
     (launch,) = found.launches["n=1048576"]
     assert (launch.blocks, launch.threads, launch.loads, launch.stores) == (1024, 128, {16: 2}, {16: 2})
 
@@ -70,15 +70,15 @@ def test_each_workload_has_the_code_that_was_compiled_for_it(executor):
 def test_tensor_cores_and_a_cuda_launch_are_seen(executor):
     rope, gemm = (read_op(ROOT / "ops" / name) for name in ("rope", "gemm_n128_k2048"))
     (cuda,) = (path.parent for path in ROOT.glob("candidates/rope/0007-*/kernel.cu"))
-    found = executor.evaluate(Job(op=rope, candidate=read_candidate(cuda), seed=1))
-    (launch,) = found.launches[rope.spec.label(rope.spec.points[0])]
+    found = executor.evaluate(Job(op=rope, candidate=read_candidate(cuda), seed=1, diagnose=True))
+    (launch,) = found.launches[rope.spec.label(rope.spec.points[-1])]
     assert launch.threads == 384 and 16 in launch.loads and not launch.special
     insisting = (
         (ROOT / "ops/gemm_n128_k2048/start/tiles.py")
         .read_text()
         .replace("def run(A, B):\n", "def run(A, B):\n    assert A.is_cuda\n")
     )
-    found = executor.evaluate(Job(op=gemm, candidate=candidate_from({"kernel.py": insisting}), seed=1))
+    found = executor.evaluate(Job(op=gemm, candidate=candidate_from({"kernel.py": insisting}), seed=1, diagnose=True))
     assert any("MMA" in name for name in found.launches["M=16294"][0].special)
 
 

@@ -83,7 +83,8 @@ class Builds:
             }
             return arguments(spec, case, shapes)
 
-        workloads = {spec.label(point): call(Case(point)) for point in spec.points if studied}
+        points = spec.points if self.machine.gpu else [max(spec.points, key=spec.elements)]  # where nothing is timed
+        workloads = {spec.label(point): call(Case(point)) for point in points if studied}
         others = {repr(each): each for each in map(call, cases) if each not in workloads.values()}
         distinct = [*workloads.values(), *others.values()]
         calls = None if candidate.language == "extension" else distinct

@@ -34,7 +34,7 @@ def start_builds(builds: Builds, job: Job) -> list[Future[Report]]:
     gpu = builds.machine.gpu is not None
     timed = [Case(contest.point) for contest in job.contests]
     wanted = planned_cases(gpu, job) + timed if gpu else cases.compile_cases(job.op.spec)
-    started = [builds.start(job.candidate, job, wanted, studied=job.check and not job.sanitize)]
+    started = [builds.start(job.candidate, job, wanted, studied=job.diagnose)]
     for name, champion in job.champions.items() if gpu else ():
         held = [Case(contest.point) for contest in job.contests if contest.champion == name]
         started.append(builds.start(champion, job, held))
