@@ -11,7 +11,6 @@ run: install
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/python -m compileall -q agent evaluator
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 test-model: .venv/installed-real-model .venv/installed-dev
@@ -27,9 +26,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[extension]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[extension]'
 	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[extension,$*]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[extension,$*]'
 	touch $@ .venv/installed

@@ -35,8 +35,8 @@ class Hosted:
 
 class Actor:
     def __init__(self, target: str, hidden: Sequence[Path], node: str | None) -> None:
-        """With a node it gets no GPU, and runs there if it can; without one, wherever a GPU is free."""
-        place = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)} if node else {"num_gpus": 1}
+        """With a node it gets no GPU, and runs there; without one, wherever a GPU is free."""
+        place = {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} if node else {"num_gpus": 1}
         remote: Any = ray.remote(Hosted)
         self.handle = remote.options(num_cpus=0, **place).remote(target, list(hidden), "" if node else None)
         self.patience: float | None = PATIENCE_SECONDS  # for its start; the evaluator bounds each job

@@ -101,7 +101,7 @@ def test_on_ray_the_verdicts_are_the_same_and_a_node_that_dies_loses_nothing(exe
         with ThreadPoolExecutor(2) as beside:
             running = [beside.submit(pool.evaluate, job("relu/plain.py", SLOW, timeout=60 + at)) for at in range(2)]
             while not any(works_as("runner", each) for each in raylet.children(recursive=True)):
-                assert not all(each.done() for each in running)
+                assert not all(each.done() for each in running), [each.result() for each in running]
                 time.sleep(0.02)
             for each in [*reversed(raylet.children(recursive=True)), raylet]:
                 with contextlib.suppress(psutil.Error):
