@@ -113,6 +113,7 @@ def test_the_report_in_a_browser(workspace, tmp_path):
             assert page.locator("details.iteration[open] .diff .add .c1").first.is_visible()
             page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert min(page.eval_on_selector_all("#overview td", "all => all.map(each => each.offsetWidth)")) > 30
             assert page.title() == "acme_kernels: campaigns" and page.locator("img, script, i, h1").count() == 1
             assert "<img src=x onerror=" in (text := page.inner_text("body")) and "5,000 tokens" in text
             assert asked == [out.as_uri()]
