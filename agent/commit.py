@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
 from agent.journal import git, write_whole
 from evaluator import InputError, MachineError, python_calling
@@ -41,17 +41,24 @@ class Committer:
         self.state.mkdir(exist_ok=True)
         self.journal = self.state / "journal.json"
 
+    def lock(self) -> BaseFileLock:
+        """The system frees it when its holder dies."""
+        return FileLock(self.state / "history.lock")
+
     @contextlib.contextmanager
-    def locked(self, merging: bool = False) -> Iterator[None]:
-        """The system frees this lock when its holder dies."""
-        with FileLock(self.state / "history.lock"):
-            if not merging and Path(self.repo.git_dir, "MERGE_HEAD").exists():
+    def locked(self) -> Iterator[None]:
+        """Ready for a commit."""
+        with self.lock():
+            if self.is_merging:
                 raise InputError(
                     "a git merge is under way. `agent settle` resolves the conflicts in Kernelyard's files"
                 )
-            if not merging:
-                self.finish()
+            self.finish()
             yield
+
+    @property
+    def is_merging(self) -> bool:
+        return Path(self.repo.git_dir, "MERGE_HEAD").exists()
 
     def commit(self, files: Mapping[str, str | None], message: str, settles: Sequence[Path] = ()) -> None:
         """Call under the lock. None deletes a file. `settles` are files outside the work tree to delete with it."""

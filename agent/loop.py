@@ -50,7 +50,7 @@ class Campaign:
         """From here on, a reply survives the command."""
         if proposal.reply is None:
             return None
-        with self.committer.locked():
+        with self.committer.lock():  # whatever state git is in
             return self.inbox.save(proposal)
 
     def time_baselines(self) -> bool:
@@ -68,6 +68,7 @@ class Campaign:
         here = [each for each in iterations if each.gpu and each.arch == machine.arch]
         again = [each for each in iterations if each.rerouted and each.folder in folders]
         timed_once = {each.source_hash for each in iterations if each.gpu}
+        timed_once |= {each.parent_hash for each in iterations if each.gpu and each.swept}  # under other knobs
         again += [each for each in iterations if each.verdict == "UNTIMED" and each.source_hash not in timed_once]
         proposals = [
             Proposal(

@@ -1,7 +1,7 @@
 """The loop: keep several proposals in flight, for the ops that have the most to gain, until a limit is reached."""
 
+import contextlib
 import dataclasses
-import itertools
 import math
 import queue
 import threading
@@ -18,7 +18,7 @@ from agent.proposers.tuner import Tuner
 from agent.record import Iteration
 from agent.standing import closeness, standing
 from agent.workspace import Workspace
-from evaluator import Op
+from evaluator import InputError, Op
 
 
 class Campaign(Protocol):
@@ -40,7 +40,7 @@ class Flight:
     campaign: Campaign
     direction: Direction
     asking: bool = True
-    outcome: Iteration | BaseException | None = None  # None: the proposer has nothing left
+    outcome: Iteration | BaseException | None = None  # None: its op is finished
 
 
 class Search:
@@ -69,12 +69,13 @@ class Search:
     def __iter__(self) -> Iterator[Iteration]:
         """What is waiting comes first, and does not count; a reply that was paid for comes next, and does."""
         for campaign in self.campaigns:
-            for proposal in itertools.takewhile(
-                lambda _: self.account.seconds_left > 0, campaign.waiting(self.language)
-            ):
-                self.account.note(campaign.op, iteration := campaign.run(proposal))
-                yield iteration
-            self.ready[campaign] = campaign.paid_for()
+            self.ready[campaign] = []
+            with self.sparing_the_others(campaign):
+                for proposal in campaign.waiting(self.language):
+                    if self.account.seconds_left > 0:
+                        self.account.note(campaign.op, iteration := campaign.run(proposal))
+                        yield iteration
+                self.ready[campaign] = campaign.paid_for()
         failure: BaseException | None = None
         while True:
             while not failure and len(self.flights) < self.parallel and self.take_off():
@@ -88,14 +89,28 @@ class Search:
                 yield flight.outcome
             elif flight.outcome is None:
                 self.account.started -= 1
-                self.finished[flight.campaign] = "nothing is left to try"
+                self.finished.setdefault(flight.campaign, "nothing is left to try")
             else:
                 failure = failure or flight.outcome  # the replies on their way are judged first
         if failure:
             raise failure
         alone = len(self.campaigns) == 1
         each = "; ".join(why if alone else f"for {campaign.op.name}, {why}" for campaign, why in self.finished.items())
-        self.why = each if len(self.finished) == len(self.campaigns) else self.account.exhausted(0) or each
+        self.why = (
+            each
+            if len(self.finished) == len(self.campaigns)
+            else "; ".join(filter(None, [self.account.exhausted(0), each]))
+        )
+
+    @contextlib.contextmanager
+    def sparing_the_others(self, campaign: Campaign) -> Iterator[None]:
+        """Among several ops, one whose own files are at fault drops out, and the run goes on."""
+        try:
+            yield
+        except InputError as error:
+            if len(self.campaigns) == 1:
+                raise
+            self.ready[campaign], self.finished[campaign] = [], f"there was an error: {error}"
 
     def next_landing(self) -> Flight | None:
         """Once time is up, what is being judged is finished, and no reply is waited for."""
@@ -115,8 +130,11 @@ class Search:
         campaign = max(self.campaigns, key=self.claim)
         if self.claim(campaign) < 0:
             return False
-        if not isinstance(self.proposer, Tuner) and not self.context(campaign).baselines and campaign.time_baselines():
-            del self.contexts[campaign]
+        with self.sparing_the_others(campaign):
+            if not (isinstance(self.proposer, Tuner) or self.context(campaign).baselines) and campaign.time_baselines():
+                del self.contexts[campaign]
+        if campaign in self.finished and not self.ready[campaign]:
+            return True
         busy = tuple(flight.direction for flight in self.flights if flight.campaign is campaign)
         context = dataclasses.replace(self.context(campaign), hint=self.hint, busy=busy)
         self.flights.append(flight := Flight(campaign, direct(context)))
@@ -155,7 +173,8 @@ class Search:
                 ready = kept[0] if kept else None
                 self.ready[campaign] += kept[1:]
             flight.asking = False
-            flight.outcome = campaign.run(ready[1], ready[0]) if ready else None
+            with self.sparing_the_others(campaign):
+                flight.outcome = campaign.run(ready[1], ready[0]) if ready else None
         except BaseException as error:  # raised again by the thread that iterates
             flight.asking, flight.outcome = False, error
         self.landed.put(flight)

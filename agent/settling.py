@@ -19,11 +19,11 @@ OURS = ("candidates", "history", "kernels")
 def render_again(workspace: Workspace) -> str:
     """Concludes a merge that is under way, unless the user's own files are in conflict."""
     committer = Committer(workspace.root)
-    with committer.locked(merging=True):
+    with committer.lock():
         repo, root = with_identity(committer.repo), workspace.root
         if any(Path(repo.git_dir, name).exists() for name in ("rebase-merge", "rebase-apply")):
             raise InputError("a rebase would apply each iteration by itself. Run `git rebase --abort`, and merge")
-        if not Path(repo.git_dir, "MERGE_HEAD").exists():
+        if not committer.is_merging:
             committer.finish()
             for op in workspace.recorded_ops():
                 promote.refuse_to_overwrite_edits(workspace, op)

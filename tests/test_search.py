@@ -14,7 +14,7 @@ from agent.proposers.completion import Completion
 from agent.proposers.model import Model
 from agent.search import Search
 from agent.workspace import Prices, Workspace
-from evaluator import Counters, MachineError
+from evaluator import Counters, InputError, MachineError
 
 PLAIN = KERNEL.replace('KNOBS = {"BLOCK": [256, 512, 1024]}\n', "")
 
@@ -189,3 +189,23 @@ def test_a_prompt_keeps_to_its_budget_after_a_thousand_iterations(workspace):
         prompt = render(campaign.context(), template_folders(tight))
         assert tokens_in(prompt) <= budget
         assert win.idea in prompt and "Attempt 1000." in prompt and "more are left out" in prompt
+
+
+def test_among_several_ops_one_with_a_broken_reference_drops_out(workspace):
+    def broken(job):
+        if job.op.name == "swiglu":
+            raise InputError("its reference fails")
+
+    (workspace.root / "ops/swiglu/start").rename(workspace.root / "aside")
+    run = search(workspace, Replies(5), ops=("swiglu", "twice"), executor=ScriptedExecutor(on_job=broken), iters=2)
+    assert [each.op for each in run] == ["twice"] * 2 and "for swiglu, there was an error: its reference" in run.why
+    assert len(list(workspace.root.glob(".git/kernelyard/replies/swiglu/*.json"))) == 1
+
+
+def test_a_reply_from_a_machine_without_a_gpu_is_tuned_once(workspace):
+    laptop = ScriptedExecutor(on_job=lambda job: {"status": "passed"})
+    laptop.card.gpu = None
+    (untimed,) = search(workspace, Replies("2048 / BLOCK", code=KERNEL), executor=laptop, iters=1)
+    (timed,) = search(workspace, Replies(), iters=0)
+    assert (untimed.verdict, timed.verdict, len(timed.sweep)) == ("UNTIMED", "WIN", 3)
+    assert not list(search(workspace, Replies(), iters=0))
