@@ -1,5 +1,6 @@
 """Two people's histories of one op, merged in git."""
 
+import itertools
 import json
 import subprocess
 
@@ -94,3 +95,16 @@ def test_the_users_own_conflict_comes_first_and_without_a_gpu_the_contender_wait
     git(root, "add", "notes.txt")
     assert "1 of the other side's kernels wait" in agent(root, "settle").stdout
     assert len(git(root, "log", "-1", "--format=%P").split()) == 2
+
+
+def test_export_takes_the_champion_among_iterations_of_one_number(clones, tmp_path):
+    def source_hash(cost):
+        return candidate_from({"kernel.py": costing(KERNEL, cost)}).hash
+
+    ours, theirs = clones
+    submit(ours, 4)
+    submit(theirs, next(cost for cost in itertools.count(9) if source_hash(cost) > source_hash(4)))  # is listed last
+    pull(ours, theirs)
+    settling.render_again(ours)
+    agent(ours.root, "export", "--op", "twice", "--out", tmp_path / "set")
+    assert {path.stem.rpartition("_")[2] for path in tmp_path.glob("set/solutions/**/*.json")} == {source_hash(4)}

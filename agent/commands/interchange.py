@@ -157,9 +157,10 @@ def export(
         for the_op in map(workspace.op, names):
             history = History(workspace, the_op.name)
             promoted = [
-                each.iter for routes in all_routes(workspace, the_op.name).values() for each in routes.kernels.values()
+                each for routes in all_routes(workspace, the_op.name).values() for each in routes.kernels.values()
             ]
-            chosen = [history.get(number) for number in iteration or promoted]
+            named = [history.get(number) for number in iteration or []]
+            chosen = named or [history.get(each.iter, each.source_hash) for each in promoted]
             kernels = [(each, source) for each in chosen if (source := history.candidate(each))]
             if form is Format.flashinfer:
                 files |= data_set(the_op, kernels, executor)
