@@ -72,9 +72,13 @@ def specified(
 ) -> Added:
     """`usages` adds to each example's workload."""
     failed: list[Added] = []
+    tried: list[dict[str, Any]] = []
     for step in STEPS:
         spec = spec_of(found, about, len(usages), step)
         spec["workloads"] = [workload | usage for workload, usage in zip(spec["workloads"], usages, strict=True)]
+        if spec in tried:  # the examples leave no room for this step
+            continue
+        tried.append(spec)
         narrowed = ["It refused awkward sizes, so axes keep to `multiple_of`."] * bool(failed)
         if (added := tested(Draft(name, spec, reference, notes=found.notes + narrowed), executor)).test:
             return added

@@ -18,12 +18,12 @@ def comparable(entries: list[Entry], op: Op, arch: str) -> list[Entry]:
     return [each for each in entries if each.spec_hash == spec_hash and each.arch == arch]
 
 
+def latest_comparable(context: Context) -> list[Entry]:
+    return comparable(context.entries[-LOOK_BACK:], context.op, context.machine.arch)
+
+
 def since_win(context: Context) -> list[Entry]:
-    spec_hash, arch = context.op.hash, context.machine.arch
-    ours = (
-        each for each in reversed(context.entries[-LOOK_BACK:]) if each.spec_hash == spec_hash and each.arch == arch
-    )
-    return list(itertools.takewhile(lambda each: not each.rerouted, ours))
+    return list(itertools.takewhile(lambda each: not each.rerouted, reversed(latest_comparable(context))))
 
 
 def stalled(context: Context) -> int:
@@ -74,9 +74,7 @@ def direct(context: Context) -> Direction:
     if stalled(context) >= PLATEAU and (step := (turn - PLATEAU) % 3) < 2:
         other = "cuda" if parent.language == "triton" else "triton"
         return Direction("rethink", parent.iter, language or (other if step == 0 else None), focus, lane)
-    others = rivals(
-        comparable(context.entries[-LOOK_BACK:], context.op, context.machine.arch), set(context.routes.kernels)
-    )
+    others = rivals(latest_comparable(context), set(context.routes.kernels))
     others = [each for each in others if each.iter in context.sources]
     chosen = others[turn // 3 % len(others)].iter if others and turn % 3 == 2 else parent.iter
     return Direction("speed_up", chosen, language, focus, lane)

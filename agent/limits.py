@@ -36,7 +36,7 @@ class Account:
 
     @property
     def tokens(self) -> int:
-        return sum((each.input or 0) + (each.output or 0) for each in self.replies)
+        return sum(each.total for each in self.replies)
 
     @property
     def money(self) -> float:

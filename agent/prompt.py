@@ -10,7 +10,6 @@ from agent.diagnosis import counted, diagnosis
 from agent.direction import direct, stalled
 from agent.proposers.base import Context
 from agent.proposers.tuner import speaks
-from agent.record import Iteration
 from agent.standing import standing
 from agent.templating import render_template
 from agent.workspace import Workspace, stock
@@ -28,19 +27,14 @@ def template_folders(workspace: Workspace) -> list[Path]:
     return [workspace.root / "prompts", stock("prompts")]
 
 
-def starting_point(context: Context) -> Iteration | None:
-    """The iteration that the prompt asks to mend, or to improve on."""
-    parent = direct(context).parent
-    return next((each for each in context.iterations if each.iter == parent), None)
-
-
 def abridged(spec_text: str) -> str:
     head, mark, rest = spec_text[:MOST_SPEC].rpartition("[[workloads]]")
     return f"{head}# and more workloads" if mark and rest and len(spec_text) > MOST_SPEC else spec_text
 
 
 def render_version(context: Context, folders: list[Path], most_tried: int, brief: bool) -> str:
-    direction, base, spec_hash = direct(context), starting_point(context), context.op.hash
+    direction, spec_hash = direct(context), context.op.hash
+    base = next((each for each in context.iterations if each.iter == direction.parent), None)
     right = base if base and base.verdict != "FAILED" else next(iter(context.champions), None)
     failures = [each for each in context.iterations[-3:] if each.verdict == "FAILED"]
     failure = base if direction.purpose == "repair" else failures[-1] if failures else None

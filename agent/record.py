@@ -27,6 +27,10 @@ class Tokens(BaseModel):
     output: int | None = None
     estimated: bool = False  # from the lengths of the texts, where nobody counted
 
+    @property
+    def total(self) -> int:
+        return (self.input or 0) + (self.output or 0)
+
 
 class Swept(BaseModel):
     """One configuration of a sweep."""

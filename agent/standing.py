@@ -49,6 +49,10 @@ def standing(context: Context) -> list[Row]:
     return sorted(rows.values(), key=lambda row: -row.left)
 
 
+def common_baselines(rows: list[Row]) -> list[str]:
+    return [name for name in rows[0].baselines if all(name in row.baselines for row in rows)]
+
+
 def closeness(rows: list[Row]) -> float:
     """The share of the reachable speed that the champions have: on all calls if counted, else as a geometric mean."""
     if not rows:

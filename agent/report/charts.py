@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from agent import logbook
 from agent.record import Entry
-from agent.standing import Row
+from agent.standing import Row, common_baselines
 
 WIDTH, HEIGHT = 460, 260
 LEFT, RIGHT, TOP, BOTTOM = 46, 448, 26, 222
@@ -106,7 +106,7 @@ def by_size(rows: list[Row], sizes: dict[str, int]) -> Chart:
     """Workloads of nearly one size are set side by side, since a size would not tell them apart."""
     rows = sorted(rows, key=lambda row: (sizes[row.workload], row.workload))
     lines = {"roofline": ("floor", [max(row.roofline * row.times.median, 1) for row in rows])}
-    for name in (name for name in rows[0].baselines if all(name in row.baselines for row in rows)):
+    for name in common_baselines(rows):
         lines[name] = style_of(name), [row.baselines[name].median for row in rows]
     lines["champions"] = "ours", [row.times.median for row in rows]
     y = logarithmic([time for _, times in lines.values() for time in times], BOTTOM, TOP)

@@ -12,7 +12,7 @@ from agent.history import History
 from agent.record import Entry, Iteration
 from agent.report import charts
 from agent.report.diffs import Line, diffs
-from agent.standing import Row, closeness, standing
+from agent.standing import Row, closeness, common_baselines, standing
 from agent.templating import render_template
 from agent.workspace import Workspace
 from evaluator import BASELINE, InputError, Machine, Op
@@ -60,7 +60,7 @@ class Section:
 
     @property
     def spent(self) -> str:
-        tokens = sum((each.tokens.input or 0) + (each.tokens.output or 0) for each in self.entries if each.tokens)
+        tokens = sum(each.tokens.total for each in self.entries if each.tokens)
         money = sum(each.cost or 0 for each in self.entries)
         return ", ".join([f"{tokens:,} tokens"] * bool(tokens) + [f"{money:,.2f} at the set prices"] * bool(money))
 
@@ -92,11 +92,8 @@ def card_of(workspace: Workspace, op: Op, history: History, gpu: str, entries: l
     rows = sorted(standing(context), key=lambda row: (sizes[row.workload], row.workload))
     if not rows or not any(each.best for each in entries):
         return None
-    mean, names = (
-        statistics.geometric_mean,
-        [name for name in rows[0].baselines if all(name in row.baselines for row in rows)],
-    )
-    baselines = {name: mean(row.baselines[name].mean for row in rows) for name in names}
+    mean = statistics.geometric_mean
+    baselines = {name: mean(row.baselines[name].mean for row in rows) for name in common_baselines(rows)}
     over = {name: time / mean(row.times.mean for row in rows) for name, time in baselines.items()}
     drawn = [charts.progress(entries, baselines), charts.by_size(rows, sizes)]
     return Card(gpu, entries, rows, over, None if any(row.rough for row in rows) else closeness(rows), drawn)
