@@ -43,9 +43,14 @@ def holdings(executor):
 
 
 def at_rest(executor):
+    """The least of several readings: while the parent collects killed processes, it has files of /proc open."""
     assert executor.evaluate(job(RELU)).status == "passed"
     assert settled(lambda: len(psutil.Process(executor.process.pid).children()), 1) == 1
-    return holdings(executor)
+    readings = []
+    for _ in range(10):
+        time.sleep(0.05)
+        readings.append(holdings(executor))
+    return min(filter(None, readings))
 
 
 @pytest.mark.parametrize(
