@@ -3,6 +3,7 @@
 import bisect
 import functools
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,6 +80,17 @@ class History:
     def get(self, number: int | None, start: str = "") -> Iteration:
         """None is the latest."""
         return self.record(self.numbered(number, start)[-1])
+
+    def named(self, name: int | str | None) -> Iteration:
+        """As a user names one: 7 or iter-7. Where a merge has left two, more of a record's name tells them apart."""
+        parts = re.fullmatch(r"(?:iter-)?(\d{1,9})(?:-([\w-]+))?", str(name), re.ASCII)
+        if name is not None and not parts:
+            raise InputError(f"{name!r} names no iteration; give its number, such as 7 or iter-7")
+        found = self.numbered(int(parts[1]), parts[2] or "") if parts else self.numbered(None)
+        if len(found) > 1:
+            choices = " or ".join(each.lstrip("0").removesuffix(".json") for each in found)
+            raise InputError(f"a merge has left {len(found)} iterations of that number; give {choices}")
+        return self.record(found[0])
 
     def parent(self, child: Summary) -> Iteration | None:
         return self.get(child.parent, child.parent_hash or "") if child.parent else None

@@ -2,17 +2,21 @@
 
 from agent.history import History
 from agent.proposers.base import Proposal
-from agent.record import Entry
+from agent.record import Entry, Summary
+
+
+def preceding(changes: list[Entry], change: Summary) -> str:
+    """The record whose routes this change found in force, or "" for none."""
+    if change.after is not None:
+        return change.after
+    earlier = [each.file for each in changes if each.arch == change.arch and each.iter < change.iter]
+    return earlier[-1] if earlier else ""  # an older record, which followed the one before it
 
 
 def heads(entries: list[Entry]) -> list[Entry]:
     """The changes of routes that no other has followed. Each architecture has one, unless histories were merged."""
     changes = [each for each in entries if each.rerouted]
-    followed = {each.after for each in changes}
-    for at, each in enumerate(changes):
-        if each.after is None:  # an older record, which followed the one before it
-            earlier = [other.file for other in changes[:at] if other.arch == each.arch and other.iter < each.iter]
-            followed.update(earlier[-1:])
+    followed = {preceding(changes, each) for each in changes}
     return [each for each in changes if each.file not in followed]
 
 

@@ -92,13 +92,13 @@ class Tools:
             proposal.idea, proposal.tune = logbook.printable(idea or proposal.idea), True
             return views.iteration_page(campaign.answer(proposal))
 
-    def history(self, op: str, iteration: int | None = None, last: int = 20) -> str:
+    def history(self, op: str, iteration: int | str | None = None, last: int = 20) -> str:
         """An op's last iterations; or one iteration whole, with its sources."""
         with self.workspace() as workspace:
             history = History(workspace, workspace.known(op))
             if iteration is None:
                 return "\n".join(map(logbook.summary, history.entries()[-max(last, 1) :])) or "No iterations yet."
-            found = history.get(iteration)
+            found = history.named(iteration)
             sources = candidate.files if (candidate := history.candidate(found)) else {}
         return "\n\n".join([views.iteration_page(found), *(f"### {name}\n{text}" for name, text in sources.items())])
 

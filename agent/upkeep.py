@@ -7,8 +7,9 @@ from agent import promote
 from agent.commit import Committer
 from agent.history import History
 from agent.jobs import Jobs, replay
+from agent.merges import preceding
 from agent.pages import commit_message
-from agent.record import Iteration
+from agent.record import Entry, Iteration
 from agent.routes import Routes, all_routes, no_routes
 from agent.workspace import Workspace
 from evaluator import Executor, InputError, Op
@@ -90,42 +91,35 @@ def restore(workspace: Workspace, op: Op) -> None:
         committer.commit(files, f"{op.name}: write the promoted kernels again from the history")
 
 
-def revert(workspace: Workspace, op: Op, arch: str, to: int | None, reason: str, author: str) -> Iteration:
-    """`to` is the iteration whose routes come back; 0 is PyTorch, and None is the champion before the present one."""
+def revert(workspace: Workspace, op: Op, arch: str, to: int | str | None, reason: str, author: str) -> Iteration:
+    """`to` names the win whose routes come back; 0 is PyTorch, and None is the champion before the present one."""
     history, committer = History(workspace, op.name), Committer(workspace.root)
     with committer.locked():
         promote.refuse_to_overwrite_edits(workspace, op.name)
-        states = {each.iter: history.whole(each) for each in history.entries() if each.rerouted and each.arch == arch}
-        if not states:
+        changes = [each for each in history.entries() if each.rerouted and each.arch == arch]
+        if not changes:
             raise InputError(f"nothing of {op.name} has been promoted for {arch}; --arch names another architecture")
-        last = states[max(states)]
-        to = before(states, last) if to is None else to
-        wins = [number for number, each in states.items() if each.verdict == "WIN"]
-        if to and to not in wins:
-            raise InputError(
-                f"iter-{to} was no win on {arch}; --to takes {', '.join(map(str, wins))}, or 0 for PyTorch"
-            )
-        routes = states[to].routes if to else no_routes(op)
+        last = history.whole(changes[-1])
+        win = win_before(history, changes, last) if to is None else named_win(history, changes, to)
+        name, routes = (win.name, win.routes) if win else ("PyTorch", no_routes(op))
         assert routes
-        if routes.spec_hash != op.hash:
-            raise InputError(
-                f"iter-{to} was judged under another spec; submit candidates/{op.name}/{states[to].folder}"
-            )
+        if win and routes.spec_hash != op.hash:
+            raise InputError(f"{name} was judged under another spec; submit candidates/{op.name}/{win.folder}")
         if routes.kernels == (last.routes and last.routes.kernels):
-            raise InputError(f"{f'iter-{to}' if to else 'PyTorch'} is what runs already; there is nothing to revert")
+            raise InputError(f"{name} is what runs already; there is nothing to revert")
         iteration = Iteration(
             op=op.name,
             iter=0,
             verdict="REVERTED",
             status="passed",
-            reason=f"The routes of {f'iter-{to}' if to else 'PyTorch'} are back, in place of those of {last.name}.",
+            reason=f"The routes of {name} are back, in place of those of {last.name}.",
             idea=reason,
             author=author,
             parent=last.iter,
             spec_hash=op.hash,
             arch=arch,
             routes=routes,
-            restores=to,
+            restores=win.iter if win else 0,
         )
         history.enter(iteration, reroutes=True)
         kernels = promote.promotion(workspace, op, all_routes(workspace, op.name) | {arch: routes}, {})
@@ -133,8 +127,26 @@ def revert(workspace: Workspace, op: Op, arch: str, to: int | None, reason: str,
     return iteration
 
 
-def before(states: dict[int, Iteration], last: Iteration) -> int:
+def named_win(history: History, changes: list[Entry], name: int | str) -> Iteration | None:
+    if str(name) == "0":
+        return None
+    found, wins = history.named(name), [each for each in changes if each.verdict == "WIN"]
+    if not any(each.file == found.file for each in wins):
+        numbers = ", ".join(dict.fromkeys(str(each.iter) for each in wins))
+        raise InputError(f"{found.name} was no win on {changes[0].arch}; --to takes {numbers}, or 0 for PyTorch")
+    return found
+
+
+def win_before(history: History, changes: list[Entry], last: Iteration) -> Iteration | None:
     """The win whose routes were in force when the present routes first won."""
-    origin = last.iter if last.restores is None else last.restores
-    earlier = [each for number, each in states.items() if number < origin]
-    return 0 if not earlier else earlier[-1].iter if earlier[-1].restores is None else earlier[-1].restores
+    present = origin(history, last)
+    earlier = present and preceding(changes, present)
+    return origin(history, history.record(earlier)) if earlier else None
+
+
+def origin(history: History, change: Iteration) -> Iteration | None:
+    """The win that first had these routes. None is PyTorch."""
+    if change.restores is None:
+        return change
+    namesakes = map(history.record, history.numbered(change.restores) if change.restores else [])
+    return next((each for each in namesakes if each.routes == change.routes), None)

@@ -27,6 +27,10 @@ def submit(workspace, *costs):
         campaign(workspace).run(Proposal(author="test", candidate=candidate_from({"kernel.py": costing(KERNEL, cost)})))
 
 
+def source_hash(cost):
+    return candidate_from({"kernel.py": costing(KERNEL, cost)}).hash
+
+
 def pull(ours, theirs):
     with pytest.raises(subprocess.CalledProcessError):
         git(ours.root, "pull", "--no-rebase", theirs.root)
@@ -98,9 +102,6 @@ def test_the_users_own_conflict_comes_first_and_without_a_gpu_the_contender_wait
 
 
 def test_export_takes_the_champion_among_iterations_of_one_number(clones, tmp_path):
-    def source_hash(cost):
-        return candidate_from({"kernel.py": costing(KERNEL, cost)}).hash
-
     ours, theirs = clones
     submit(ours, 4)
     submit(theirs, next(cost for cost in itertools.count(9) if source_hash(cost) > source_hash(4)))  # is listed last
@@ -108,3 +109,24 @@ def test_export_takes_the_champion_among_iterations_of_one_number(clones, tmp_pa
     settling.render_again(ours)
     agent(ours.root, "export", "--op", "twice", "--out", tmp_path / "set")
     assert {path.stem.rpartition("_")[2] for path in tmp_path.glob("set/solutions/**/*.json")} == {source_hash(4)}
+    assert "a merge has left 2" in agent(ours.root, "export", "--iter", "2", "--out", tmp_path / "one", expect=2).stderr
+
+
+def test_revert_tells_apart_wins_of_one_number(clones):
+    def revert(to=None):
+        routes = upkeep.revert(ours, ours.op("twice"), "sm_90", to, "why", "test").routes
+        return [kernel.source_hash for kernel in routes.kernels.values()]
+
+    ours, theirs = clones
+    first, last = sorted([5, 4.5], key=source_hash)
+    submit(ours, first, 3)
+    submit(theirs, last)
+    pull(ours, theirs)
+    settling.render_again(ours)
+
+    assert revert() == [source_hash(first)]
+    assert "a merge has left 2" in agent(ours.root, "revert", "--op", "twice", "--to=2", "--reason=x", expect=2).stderr
+    assert revert(f"2-{source_hash(last)[:6]}") == [source_hash(last)]
+    with pytest.raises(InputError, match="iter-4 was no win on sm_90; --to takes 1, 2, 3, or 0"):
+        revert(4)
+    assert [revert(), revert(3), revert("0")] == [[source_hash(6)], [source_hash(3)], []]

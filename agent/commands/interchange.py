@@ -140,7 +140,7 @@ def export(
     op: SomeOps = None,
     form: Annotated[Format, typer.Option("--format", case_sensitive=False)] = Format.flashinfer,
     iteration: Annotated[
-        list[int] | None, typer.Option("--iter", help="This iteration, not the champions; may be repeated.")
+        list[str] | None, typer.Option("--iter", help="This iteration, not the champions; may be repeated.")
     ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite files that differ.")] = False,
 ) -> None:
@@ -159,7 +159,7 @@ def export(
             promoted = [
                 each for routes in all_routes(workspace, the_op.name).values() for each in routes.kernels.values()
             ]
-            named = [history.get(number) for number in iteration or []]
+            named = [history.named(name) for name in iteration or []]
             chosen = named or [history.get(each.iter, each.source_hash) for each in promoted]
             kernels = [(each, source) for each in chosen if (source := history.candidate(each))]
             if form is Format.flashinfer:
@@ -168,7 +168,8 @@ def export(
                 raise InputError(f"{the_op.name} has no promoted kernel; choose an iteration with --iter")
             else:
                 for each, source in kernels:
-                    files[f"{the_op.name}_iter_{each.iter}.py"] = to_model_new(source, the_op).encode()
+                    twin = f"_{each.source_hash}" * (len(history.numbered(each.iter)) > 1)
+                    files[f"{the_op.name}_iter_{each.iter}{twin}.py"] = to_model_new(source, the_op).encode()
     changed = [name for name, data in files.items() if (out / name).exists() and (out / name).read_bytes() != data]
     if changed and not replace:
         raise InputError(f"{out / changed[0]} exists, and differs. Choose another --out, or pass --replace")

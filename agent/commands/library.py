@@ -91,7 +91,7 @@ def revert(
     op: OpName,
     reason: Annotated[str, typer.Option(help="Why; it goes into the history.")],
     to: Annotated[
-        int | None, typer.Option(min=0, help="The win to go back to; 0 is PyTorch. Default: the one before.")
+        str | None, typer.Option(help="The win to go back to; 0 is PyTorch. Default: the one before.")
     ] = None,
     arch: Annotated[str | None, typer.Option(help="Such as sm_90. Default: this machine's.")] = None,
     author: Annotated[str, typer.Option(help="Who decided it.")] = "user",

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import gc
 import json
-import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -16,7 +15,6 @@ from agent import logbook, views
 from agent.changes import unified_diff
 from agent.commands.shared import AsJson, OpName, SomeOps
 from agent.history import History
-from agent.record import Iteration
 from agent.terminal import show
 from agent.workspace import Workspace, find_workspace
 from evaluator import InputError
@@ -43,18 +41,6 @@ def spec_now(workspace: Workspace, op: str) -> str | None:
     with contextlib.suppress(InputError):  # a history outlives its op
         return workspace.op(op).hash
     return None
-
-
-def named(history: History, text: str | None) -> Iteration:
-    """Where a merge has left two of a number, more of a record's name tells them apart."""
-    parts = re.fullmatch(r"(?:iter-)?(\d{1,9})(?:-([\w-]+))?", text or "", re.ASCII)
-    if text is not None and not parts:
-        raise InputError(f"{text!r} names no iteration; give its number, such as 7 or iter-7")
-    found = history.numbered(int(parts[1]), parts[2] or "") if parts else history.numbered(None)
-    if len(found) > 1:
-        choices = " or ".join(name.lstrip("0").removesuffix(".json") for name in found)
-        raise InputError(f"a merge has left {len(found)} iterations of that number; give {choices}")
-    return history.record(found[0])
 
 
 def log(
@@ -98,7 +84,7 @@ def show_iteration(
     as_json: Annotated[bool, typer.Option("--json", help="The whole record, with prompt and reply.")] = False,
 ) -> None:
     """Show one iteration, workload by workload. The default is the latest."""
-    found = named(history_of(op), iteration)
+    found = history_of(op).named(iteration)
     page = views.iteration_page(found) + f"\n\n{logbook.OUTDATED}" * (found.spec_hash != spec_now(find_workspace(), op))
     show(found.model_dump_json() if as_json else page, None if as_json else found.verdict)
 
@@ -106,8 +92,8 @@ def show_iteration(
 def diff(op: OpName, first: Number = None, second: Number = None) -> None:
     """Compare the sources of two iterations; or of one, by default the latest, and its parent."""
     history = history_of(op)
-    new = named(history, second or first)
-    old = named(history, first) if second else history.parent(new)
+    new = history.named(second or first)
+    old = history.named(first) if second else history.parent(new)
     lines = unified_diff(
         history.candidate(old) if old else None, history.candidate(new), old.name if old else "nothing", new.name
     )
