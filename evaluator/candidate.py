@@ -15,7 +15,7 @@ MAX_CANDIDATE_BYTES = 500_000
 MAX_CANDIDATE_FILES = 32
 SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".cxx", ".h", ".hpp")
 NAMES_CUDA = re.compile(r"""["']([\w.-]+\.(?:cu|cuh|h|hpp))["']""")
-NEEDS_NVCC = re.compile(r"^import extension$|\bload_inline\(", re.MULTILINE)
+NEEDS_NVCC = re.compile(r"^[ \t]*(import extension\b(?!\.)|from extension import\b)|\bload_inline\(", re.MULTILINE)
 DEFINES_RUN = re.compile(r"^(def run\b|run *[=:]|from .* import .*\brun\b)", re.MULTILINE)
 
 Language = Literal["triton", "cuda", "extension"]

@@ -7,10 +7,11 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from agent.formats.bundles import as_package, with_helpers
 from agent.formats.solutions import ADAPTER
 from agent.knobs import constants, literal
 from agent.record import Iteration
-from evaluator import BASELINE, RUNTIME, Asking, Candidate, InputError, Op, Point, Sample, Sampling, Spec
+from evaluator import BASELINE, Asking, Candidate, InputError, Op, Point, Sample, Sampling, Spec
 
 DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int64", "int32", "int16", "int8", "bool")
 SCALARS = {"int": "int64", "float": "float32", "bool": "bool"}
@@ -104,12 +105,7 @@ def solution(name: str, iteration: Iteration, candidate: Candidate) -> dict[str,
     if candidate.main == ADAPTER:
         build = literal(constants(candidate)["ORIGINAL"])
         del files[ADAPTER]
-    if any(re.search(r"(?m)^(import|from) launch\b", text) for text in files.values()):
-        files.setdefault("launch.py", (RUNTIME / "launch.py").read_text())
-    for module in (path.removesuffix(".py") for path in list(files) if path.endswith(".py") and "/" not in path):
-        for path in (path for path in files if path.endswith(".py") and "/" not in path):  # loaded as a package there
-            files[path] = re.sub(rf"(?m)^import {re.escape(module)}$", f"from . import {module}", files[path])
-            files[path] = re.sub(rf"(?m)^from {re.escape(module)} import", f"from .{module} import", files[path])
+    files = as_package(with_helpers(files), str(build["entry_point"]).partition("::")[0])
     if ".py::" in str(build["entry_point"]):
         build["language"] = "triton" if candidate.language == "triton" else "python"
     else:

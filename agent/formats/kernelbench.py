@@ -8,9 +8,10 @@ from typing import Any
 
 from agent.drafts import Added, Draft, op_name, summary, tested
 from agent.excerpt import excerpt
+from agent.formats.bundles import with_helpers
 from agent.knobs import constants, literal
 from agent.templating import render_template
-from evaluator import RUNTIME, Asking, Candidate, InputError, Op, Problem, candidate_from, read_text
+from evaluator import Asking, Candidate, InputError, Op, Problem, candidate_from, read_text
 
 IS_PROBLEM = re.compile(r"^def get_init_inputs\b", re.MULTILINE)
 IS_MODEL_NEW = re.compile(r"^class ModelNew\b", re.MULTILINE)
@@ -80,9 +81,7 @@ def to_model_new(candidate: Candidate, op: Op) -> str:
         return candidate.files[ORIGINAL]
     if candidate.language == "extension":
         raise InputError("an extension has no one-file form; export it with --format flashinfer")
-    files = dict(candidate.files)
-    if any(re.search(r"^\s*(import|from) launch\b", text, re.MULTILINE) for text in files.values()):
-        files.setdefault("launch.py", (RUNTIME / "launch.py").read_text())
+    files = with_helpers(candidate.files)
     return render_template(
         "model_new.py.j2",
         **provenance(op),
