@@ -64,6 +64,7 @@ class Search:
         self.contexts: dict[Campaign, Context] = {}
         self.in_vain = Counter[Campaign]()
         self.finished: dict[Campaign, str] = {}
+        self.broken: dict[str, InputError] = {}  # the ops that dropped out
         self.why = ""
 
     def __iter__(self) -> Iterator[Iteration]:
@@ -111,6 +112,7 @@ class Search:
             if len(self.campaigns) == 1:
                 raise
             self.ready[campaign], self.finished[campaign] = [], f"there was an error: {error}"
+            self.broken[campaign.op.name] = error
 
     def next_landing(self) -> Flight | None:
         """Once time is up, what is being judged is finished, and no reply is waited for."""

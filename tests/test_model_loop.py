@@ -1,5 +1,6 @@
 """The loop with a model as its proposer, against a scripted server."""
 
+import shutil
 import signal
 import subprocess
 import time
@@ -93,3 +94,14 @@ def test_a_reply_that_was_paid_for_survives_an_interruption(root, how):
     assert len(server.requests) == 1
     assert [each["idea"] for each in logged(root)] == ["The paid one."]
     assert not list(root.glob(".git/kernelyard/replies/twice/*"))
+
+
+def test_a_shared_run_goes_on_without_a_broken_op_and_then_exits_with_2(root):
+    for folder in {*root.glob("ops/*/")} - {root / "ops/twice"}:
+        shutil.rmtree(folder)
+    shutil.copytree(root / "ops/twice", root / "ops/broken")
+    (root / "ops/broken/reference.py").write_text("def run(x):\n    return x.absent()\n")
+    with ScriptedServer([says(reply(KERNEL))]) as server:
+        done = agent(root, "iterate", "--all", "--model", "small", "--base-url", server.url, "--iters", "1", expect=2)
+    assert "error: broken dropped out" in done.stderr and "absent" in done.stderr
+    assert [(each["op"], each["status"]) for each in logged(root)] == [("twice", "passed")]

@@ -84,6 +84,8 @@ def iterate(
     for each in ops:
         if (its := [iteration for iteration in done if iteration.op == each.name]) or not every:
             show(closing(workspace, each, machine, its))
+    if search.broken:
+        raise InputError("\n".join(f"{name} dropped out: {error}" for name, error in search.broken.items()))
 
 
 def chosen_ops(workspace: Workspace, op: str | None, every: bool) -> list[Op]:
