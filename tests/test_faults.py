@@ -84,7 +84,9 @@ def test_killing_every_process_during_a_promotion(workspace):
     start = time.monotonic()
     win(workspace)
     lasts, interrupted = time.monotonic() - start, 0
-    for turn in range(COMMIT_KILLS):
+    for turn in range(5 * COMMIT_KILLS):
+        if turn >= COMMIT_KILLS and interrupted > COMMIT_KILLS / 5:  # on a quick machine more of the kills miss
+            break
         if not (pid := os.fork()):
             try:
                 win(workspace)
