@@ -1,11 +1,13 @@
 """The promoted kernels of this repository, as a model would call them."""
 
+import gc
 import importlib
 import math
 import os
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -143,12 +145,24 @@ def test_the_in_place_twin_is_in_both_modules():
 @every_op
 @pytest.mark.gpu
 def test_inputs_past_32_bit_offsets(op):
-    if torch.cuda.mem_get_info()[0] < 60 * 2**30:
-        pytest.skip("needs 60 GB free on the GPU")
+    gc.collect()
+    torch.cuda.empty_cache()  # what earlier tests left in PyTorch's cache does not count as free
+    if (free := torch.cuda.mem_get_info()[0] / 2**30) < 60:
+        pytest.skip(f"needs 60 GB free on the GPU, and {free:.0f} GB are")
     args = make(op, "cuda", 2**31 // make(op, "cuda", 1)[0].numel() + 1000)
     check(op, args)
     del args
     torch.cuda.empty_cache()
+
+
+@every_op
+@anywhere
+def test_a_call_keeps_no_tensor_alive(op, device):
+    args = make(op, device, 41)
+    seen = [weakref.ref(each) for each in (entry(op)(*args), *args) if isinstance(each, torch.Tensor)]
+    del args
+    gc.collect()
+    assert [each() for each in seen] == [None] * len(seen)
 
 
 @every_op
