@@ -1,12 +1,16 @@
 """KernelBench problems and their ModelNew."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+import torch
 from data_sets import SAMPLES, add, judge, save
 from workspaces import ROOT
 
-from agent.formats.kernelbench import to_model_new
+from agent.formats.kernelbench import from_model_new, to_model_new
 from agent.submissions import read_proposal
 from evaluator import InputError, candidate_from, read_op
+from evaluator.runtime.load import load
 
 PROBLEM, MODEL_NEW = ((SAMPLES / name).read_text() for name in ("problem.py", "model_new.py"))
 
@@ -38,6 +42,19 @@ def test_a_model_new_is_judged_and_may_not_ignore_a_weight_that_starts_as_ones(t
     assert "must match Model's" in judge(save(tmp_path / "new.py", fewer), op, executor).reason
     with pytest.raises(InputError, match="rope was not added from a KernelBench problem"):
         read_proposal(SAMPLES / "model_new.py", "test", read_op(ROOT / "ops/rope"), executor)
+
+
+def test_threads_that_call_a_model_new_each_get_their_own_weights(tmp_path, op):
+    slow = MODEL_NEW.partition("        y = self.fc")[0] + "        time.sleep(0.05)\n        return self.gain * 1\n"
+    (candidate := from_model_new(f"import time\n{slow}", op)).write(tmp_path)
+    run, width = load(tmp_path, candidate.entry), op.spec.args["scale"].shape[0]
+
+    def call(number):
+        weights = [torch.full(shape, float(number)) for shape in ([width], [width, 24], [width])]
+        return run(torch.ones(1, 24), *weights).tolist()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(call, range(4))) == [[number] * width for number in range(4)]
 
 
 @pytest.mark.gpu
