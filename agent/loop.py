@@ -8,7 +8,7 @@ from agent.baselines import measured, over_best
 from agent.changes import change
 from agent.commit import Committer
 from agent.context import gather
-from agent.decide import loses_in_eager
+from agent.decide import Decision, loses_in_eager
 from agent.direction import direct, to_profile
 from agent.history import History
 from agent.inbox import Inbox
@@ -21,6 +21,7 @@ from agent.pages import commit_message
 from agent.proposers import tuner
 from agent.proposers.base import Context, Proposal, Proposer
 from agent.record import Iteration
+from agent.registrations import clash
 from agent.routes import Kernel, Routes, all_routes, current_routes
 from agent.search import Search
 from agent.workspace import Workspace
@@ -97,7 +98,7 @@ class Campaign:
             judged = self.judge(proposal, jobs)
             iteration = self.describe(proposal, judged)
             with self.committer.locked():
-                if judged.decision.verdict == "WIN" and self.jobs().routes != jobs.routes:
+                if judged.decision.verdict == "WIN" and (self.jobs().routes != jobs.routes or self.clash(judged)):
                     self.say("another command has promoted a kernel meanwhile; judging against that")
                     continue
                 self.land(iteration, judged, jobs, saved)
@@ -115,6 +116,8 @@ class Campaign:
         if earlier := seen(proposal, self.history.entries(), self.executor.machine(), jobs):
             return repeated(proposal, earlier)
         judged = judge(proposal, jobs, self.executor, self.say)
+        if judged.decision.verdict == "WIN" and (reason := self.clash(judged)):
+            judged.decision = Decision("FAILED", "rule_broken", reason)
         if judged.decision.verdict in ("FLAT", "LOST") and (stalled := to_profile(self.context())):
             champion, point = stalled
             source = self.history.candidate(champion)
@@ -122,6 +125,9 @@ class Campaign:
             found = self.executor.evaluate(jobs.job(source, [point], check=False, counters=True))
             judged.counters, judged.profiled = found.counters, champion.name
         return judged
+
+    def clash(self, judged: Judged) -> str | None:
+        return clash(self.workspace, judged.candidate) if judged.candidate else None
 
     def describe(self, proposal: Proposal, judged: Judged) -> Iteration:
         """The record, but for what depends on its number."""
@@ -179,7 +185,7 @@ class Campaign:
 
     def land(self, iteration: Iteration, judged: Judged, jobs: Jobs, saved: Path | None) -> None:
         self.history.enter(iteration, reroutes=iteration.verdict == "WIN")
-        if iteration.verdict == "FAILED" and judged.evaluations:
+        if judged.evaluations and judged.evaluations[-1].rejected:
             path = f"candidates/{self.op.name}/{iteration.folder}"
             iteration.reason += "\n" + replay(
                 self.op.name, path, judged.evaluations[-1].seed, sanitize=bool(iteration.clearance)

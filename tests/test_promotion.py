@@ -1,5 +1,6 @@
 """From a decision to routes, commits and an importable kernel, with scripted times."""
 
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -132,6 +133,25 @@ def test_a_champion_must_win_again_under_a_changed_spec(workspace):
     assert route(workspace, 64) == "PyTorch"
     again = next(campaign(workspace).iterate(Tuner(), 0))
     assert (again.verdict, again.parent, route(workspace, 64)) == ("WIN", 1, "iter-2")
+
+
+@pytest.mark.parametrize("meanwhile", [False, True])
+def test_two_promoted_kernels_never_register_one_name(workspace, meanwhile):
+    def registering(name):
+        return {"ops.py": f"import torch\n@torch.library.custom_op(\n    '{name}', mutates_args=())\ndef f(x): ...\n"}
+
+    def other_wins(job=None):
+        if not workspace.kernels("other").exists():
+            assert submit(workspace, 5, registering("mine::kernel"), op="other").verdict == "WIN"
+
+    shutil.copytree(workspace.root / "ops/twice", workspace.root / "ops/other")
+    if not meanwhile:
+        other_wins()
+    refused = submit(workspace, 4, registering("mine::kernel"), on_job=other_wins)
+    assert (refused.verdict, refused.status, route(workspace, 64)) == ("FAILED", "rule_broken", "PyTorch")
+    assert "mine::kernel" in refused.reason and "kernels/other/0001-" in refused.reason
+    assert submit(workspace, 4, registering("mine::twice")).verdict == "WIN"
+    assert submit(workspace, 4, registering("mine::twice"), arch="sm_80").verdict == "WIN"  # the very same source
 
 
 def test_revert_walks_back_through_the_champions(workspace):
