@@ -1,6 +1,12 @@
+import contextlib
+import os
+import signal
+import subprocess
+
 import pytest
 
 import evaluator
+from agent import cli
 
 
 def pytest_collection_modifyitems(items):
@@ -19,3 +25,31 @@ def executor():
     with evaluator.LocalExecutor() as warm:
         warm.machine()
         yield warm
+
+
+@pytest.fixture
+def warm_agent(executor, capfd):
+    """As `workspaces.agent`, but in this process and with the shared evaluator. Keep a cold test of each command."""
+
+    def run(folder, *args, expect=0, **env):
+        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+            patch.chdir(folder)
+            patch.setattr("sys.argv", ["agent", *map(str, args)])
+            patch.setattr(executor, "close", lambda: None)
+            for start in ("LocalExecutor", "local_cards"):
+                patch.setattr(f"agent.commands.shared.{start}", lambda *_: executor)
+            for name in [name for name in os.environ if name.startswith("OPENAI")]:
+                patch.delenv(name)
+            for name, text in env.items():
+                patch.setenv(name, text)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.getsignal(number))
+            capfd.readouterr()
+            with pytest.raises(SystemExit) as ended:
+                cli.main()
+        done = subprocess.CompletedProcess(args, ended.value.code, *capfd.readouterr())
+        assert done.returncode == expect, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return run

@@ -18,7 +18,7 @@ def added(tmp_path, executor):
     return add
 
 
-def test_a_function_becomes_an_op_that_is_judged_like_any_other(tmp_path):
+def test_a_function_becomes_an_op_that_is_judged_like_any_other(tmp_path, warm_agent):
     root, path = make_workspace(tmp_path / "acme").root, tmp_path / "my model.py"
     source = (
         "import torch\nimport not_installed\nGAIN = 2\n\ndef double(x):\n    return x * GAIN\n\nraise SystemExit(9)\n"
@@ -31,10 +31,10 @@ def test_a_function_becomes_an_op_that_is_judged_like_any_other(tmp_path):
     assert git(root, "status", "--porcelain") == "?? ops/double/\n"
     (tmp_path / "right.py").write_text(KERNEL)
     (tmp_path / "wrong.py").write_text(KERNEL.replace("triton.cdiv(len(x), BLOCK)", "1"))
-    agent(root, "submit", "--op", "double", tmp_path / "right.py", tmp_path / "wrong.py", expect=1)
+    warm_agent(root, "submit", "--op", "double", tmp_path / "right.py", tmp_path / "wrong.py", expect=1)
     assert [each["status"] for each in logged(root)] == ["passed", "wrong"]
-    assert "--replace" in agent(root, *command, expect=2).stderr
-    assert "is no name" in agent(root, *command, "--name", "../outside", expect=2).stderr
+    assert "--replace" in warm_agent(root, *command, expect=2).stderr
+    assert "is no name" in warm_agent(root, *command, "--name", "../outside", expect=2).stderr
 
 
 def test_axes_dtypes_scalars_constants_writes_and_results(added):

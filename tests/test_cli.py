@@ -60,9 +60,9 @@ def test_installed_from_a_wheel_with_no_git_identity(tmp_path):
 
 
 @pytest.mark.no_gpu
-def test_the_tuner_goes_on_from_the_history_until_nothing_is_left(root):
-    agent(root, "iterate", "--op", "twice")
-    assert "nothing left to try" in agent(root / "ops", "iterate", "--op", "twice", "--iters", "9").stdout
+def test_the_tuner_goes_on_from_the_history_until_nothing_is_left(root, warm_agent):
+    warm_agent(root, "iterate", "--op", "twice")
+    assert "nothing left to try" in warm_agent(root / "ops", "iterate", "--op", "twice", "--iters", "9").stdout
     assert [(each["iter"], each["verdict"], each["status"]) for each in logged(root, "--op", "twice")] == [
         (number, "UNTIMED", "passed") for number in (1, 2, 3)
     ]
@@ -72,7 +72,7 @@ def test_the_tuner_goes_on_from_the_history_until_nothing_is_left(root):
     assert not (root / "kernels/twice").exists()
 
 
-def test_submit_takes_files_folders_and_replies_and_leaves_the_users_work_alone(root, tmp_path):
+def test_submit_takes_files_folders_and_replies_and_leaves_the_users_work_alone(root, tmp_path, warm_agent):
     write(root / "staged.txt", "mine")
     git(root, "add", "staged.txt")
     write(root / "ops/rope/spec.toml", "unsaved thoughts")
@@ -92,7 +92,7 @@ def test_submit_takes_files_folders_and_replies_and_leaves_the_users_work_alone(
     assert not any(str(tmp_path) in path.read_text() for path in root.glob("history/twice/*"))
 
     replayed = re.search(r"Replay: agent (.*)", records[2]["reason"])[1].split()
-    (again,) = lines(agent(root, *replayed, "--json", expect=1))
+    (again,) = lines(warm_agent(root, *replayed, "--json", expect=1))
     assert again["reason"] == records[2]["reason"]
 
 
@@ -110,9 +110,9 @@ def test_eval_answers_in_order_and_writes_nothing(root, tmp_path):
 
 
 @pytest.mark.no_gpu
-def test_cuda_without_a_gpu_is_compiled_and_unchecked(root):
+def test_cuda_without_a_gpu_is_compiled_and_unchecked(root, warm_agent):
     cuda = next(ROOT.glob("kernels/rmsnorm_h128/*/kernel.cu")).parent
-    assert "compiled for sm_90" in agent(root, "eval", "--op", "rmsnorm_h128", cuda, expect=3).stdout
+    assert "compiled for sm_90" in warm_agent(root, "eval", "--op", "rmsnorm_h128", cuda, expect=3).stdout
     agent(root, "submit", "--op", "rmsnorm_h128", cuda, XDG_CACHE_HOME="/proc/unwritable")
     assert [(each["verdict"], each["status"]) for each in logged(root)] == [("UNTIMED", "unchecked")]
 

@@ -61,12 +61,12 @@ def test_a_client_gets_prompts_and_verdicts_from_one_warm_evaluator_and_cannot_p
     assert not (root / "kernels/twice").exists()
 
 
-def test_a_program_answers_the_prompts_and_its_arguments_stay_out_of_the_record(tmp_path):
+def test_a_program_answers_the_prompts_and_its_arguments_stay_out_of_the_record(tmp_path, warm_agent):
     root = make_workspace(tmp_path / "acme").root
     program = (
         f"import sys; print({reply(KERNEL)!r} if 'no usable candidate' in sys.stdin.read() else 'No.')  # sk-secret"
     )
-    done = agent(
+    done = warm_agent(
         root, "iterate", "--op", "twice", "--iters", "2", "--parallel", "1", "--model-command", python(program)
     )
     assert [each["status"] for each in logged(root)][-2:] == ["compile_error", "passed"]

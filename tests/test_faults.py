@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from scripted_executor import ScriptedExecutor, costing
-from workspaces import AGENT, KERNEL, agent, environment, git, logged, make_workspace
+from workspaces import AGENT, KERNEL, environment, git, logged, make_workspace
 
 from agent import upkeep
 from agent.commit import Committer
@@ -109,7 +109,7 @@ def test_killing_every_process_during_a_promotion(workspace):
     assert_committed(workspace)
 
 
-def test_killing_the_command_at_random_points(workspace, tmp_path):
+def test_killing_the_command_at_random_points(workspace, tmp_path, warm_agent):
     rng, scratch = random.Random(1), tmp_path / "scratch"
     scratch.mkdir()
     (tmp_path / "kernel.py").write_text(KERNEL)
@@ -131,7 +131,7 @@ def test_killing_the_command_at_random_points(workspace, tmp_path):
         assert_whole(workspace)
     assert not list(scratch.glob("kernelyard-*"))
     before = len(assert_whole(workspace))
-    agent(workspace.root, "submit", "--op", "twice", tmp_path / "kernel.py")
+    warm_agent(workspace.root, "submit", "--op", "twice", tmp_path / "kernel.py")
     assert len(assert_committed(workspace)) > before
 
 
@@ -150,13 +150,13 @@ def test_two_commands_at_once_both_land(workspace, tmp_path):
     assert sorted(each.author for each in assert_committed(workspace)) == list("aaabbb")
 
 
-def test_an_iteration_that_git_refuses_is_committed_later(workspace, tmp_path):
+def test_an_iteration_that_git_refuses_is_committed_later(workspace, tmp_path, warm_agent):
     (tmp_path / "reply.md").write_text("No code.")
     users_lock = workspace.root / ".git/index.lock"
     users_lock.touch()
-    assert "index.lock" in agent(workspace.root, "submit", "--op", "twice", tmp_path / "reply.md", expect=3).stderr
+    assert "index.lock" in warm_agent(workspace.root, "submit", "--op", "twice", tmp_path / "reply.md", expect=3).stderr
     assert users_lock.exists()
     users_lock.unlink()
-    agent(workspace.root, "submit", "--op", "twice", tmp_path / "reply.md", expect=1)
+    warm_agent(workspace.root, "submit", "--op", "twice", tmp_path / "reply.md", expect=1)
     assert [each["iter"] for each in logged(workspace.root)] == [1, 2]
     assert git(workspace.root, "log", "--format=%s").count("twice iter-") == 2

@@ -101,15 +101,18 @@ def test_the_users_own_conflict_comes_first_and_without_a_gpu_the_contender_wait
     assert len(git(root, "log", "-1", "--format=%P").split()) == 2
 
 
-def test_export_takes_the_champion_among_iterations_of_one_number(clones, tmp_path):
+def test_export_takes_the_champion_among_iterations_of_one_number(clones, tmp_path, warm_agent):
     ours, theirs = clones
     submit(ours, 4)
     submit(theirs, next(cost for cost in itertools.count(9) if source_hash(cost) > source_hash(4)))  # is listed last
     pull(ours, theirs)
     settling.render_again(ours)
-    agent(ours.root, "export", "--op", "twice", "--out", tmp_path / "set")
+    warm_agent(ours.root, "export", "--op", "twice", "--out", tmp_path / "set")
     assert {path.stem.rpartition("_")[2] for path in tmp_path.glob("set/solutions/**/*.json")} == {source_hash(4)}
-    assert "a merge has left 2" in agent(ours.root, "export", "--iter", "2", "--out", tmp_path / "one", expect=2).stderr
+    assert (
+        "a merge has left 2"
+        in warm_agent(ours.root, "export", "--iter", "2", "--out", tmp_path / "one", expect=2).stderr
+    )
 
 
 def test_revert_tells_apart_wins_of_one_number(clones):

@@ -49,7 +49,7 @@ def test_each_failure_reaches_the_next_prompt(root):
     assert "sk-not" not in git(root, "log", "--patch") and server.url not in git(root, "log", "--patch")
 
 
-def test_the_oldest_history_goes_when_the_prompt_is_too_long(root):
+def test_the_oldest_history_goes_when_the_prompt_is_too_long(root, warm_agent):
     def short_of_context(request):
         too_long = (
             "- iter-1 " in request["messages"][-1]["content"] and "- iter-2 " in request["messages"][-1]["content"]
@@ -57,29 +57,29 @@ def test_the_oldest_history_goes_when_the_prompt_is_too_long(root):
         return fails(400, "This model's maximum context length is 4096 tokens") if too_long else says("No code.")
 
     with ScriptedServer([short_of_context]) as server:
-        agent(root, *iterate(server, 3))
+        warm_agent(root, *iterate(server, 3))
     assert len(logged(root)) == 3
     assert "- iter-2 " in server.prompts[-1] and "- iter-1 " not in server.prompts[-1]
 
 
 @pytest.mark.parametrize("failure", [fails(401, "bad key"), fails(429, "no credit", code="insufficient_quota")])
-def test_a_refusing_server_stops_the_run_and_logs_nothing(root, failure):
+def test_a_refusing_server_stops_the_run_and_logs_nothing(root, failure, warm_agent):
     with ScriptedServer([failure]) as server:
-        said = agent(root, *iterate(server, 3), expect=3).stderr
+        said = warm_agent(root, *iterate(server, 3), expect=3).stderr
     assert "bad key" in said or "no credit" in said
     assert not logged(root)
 
 
-def test_the_settings_and_the_sdks_variables_choose_the_model(root):
+def test_the_settings_and_the_sdks_variables_choose_the_model(root, warm_agent):
     settings = root / "pyproject.toml"
     settings.write_text('[tool.agent]\nmodel = "from-settings"\nrequest = { temperature = 0.2 }\n')
     with ScriptedServer([says("No code.")]) as server:
-        agent(root, "iterate", "--op", "twice", "--iters", "1", OPENAI_BASE_URL=server.url)
+        warm_agent(root, "iterate", "--op", "twice", "--iters", "1", OPENAI_BASE_URL=server.url)
     assert (server.requests[0]["model"], server.requests[0]["temperature"]) == ("from-settings", 0.2)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_reply_that_was_paid_for_survives_an_interruption(root, how):
+def test_a_reply_that_was_paid_for_survives_an_interruption(root, how, warm_agent):
     slow = KERNEL + "\nimport time\ntime.sleep(1)\n"
     with ScriptedServer([says(reply(slow, "The paid one."))]) as server:
         process = subprocess.Popen([*AGENT, *iterate(server, 1)], cwd=root, env=environment(), stderr=subprocess.PIPE)
@@ -90,18 +90,20 @@ def test_a_reply_that_was_paid_for_survives_an_interruption(root, how):
         said = process.communicate()[1]
         assert how == signal.SIGKILL or (process.returncode == 130 and b"run the command again" in said)
         assert not logged(root)
-        agent(root, *iterate(server, 1))
+        warm_agent(root, *iterate(server, 1))
     assert len(server.requests) == 1
     assert [each["idea"] for each in logged(root)] == ["The paid one."]
     assert not list(root.glob(".git/kernelyard/replies/twice/*"))
 
 
-def test_a_shared_run_goes_on_without_a_broken_op_and_then_exits_with_2(root):
+def test_a_shared_run_goes_on_without_a_broken_op_and_then_exits_with_2(root, warm_agent):
     for folder in {*root.glob("ops/*/")} - {root / "ops/twice"}:
         shutil.rmtree(folder)
     shutil.copytree(root / "ops/twice", root / "ops/broken")
     (root / "ops/broken/reference.py").write_text("def run(x):\n    return x.absent()\n")
     with ScriptedServer([says(reply(KERNEL))]) as server:
-        done = agent(root, "iterate", "--all", "--model", "small", "--base-url", server.url, "--iters", "1", expect=2)
+        done = warm_agent(
+            root, "iterate", "--all", "--model", "small", "--base-url", server.url, "--iters", "1", expect=2
+        )
     assert "error: broken dropped out" in done.stderr and "absent" in done.stderr
     assert [(each["op"], each["status"]) for each in logged(root)] == [("twice", "passed")]

@@ -82,9 +82,9 @@ def test_modules_and_chains_are_ranked_with_their_shapes_and_counts(profiled):
     assert row_of(profile, "Norm", "module", "0.5").calls == 3
 
 
-def test_a_row_becomes_an_op_whose_workloads_weigh_as_their_calls(profiled, executor):
+def test_a_row_becomes_an_op_whose_workloads_weigh_as_their_calls(profiled, executor, warm_agent):
     workspace, _, profile = profiled
-    agent(workspace.root, "add", f"profile.json::{row_of(profile, 'Gated', 'chain').row}")
+    warm_agent(workspace.root, "add", f"profile.json::{row_of(profile, 'Gated', 'chain').row}")
     spec = workspace.op("gated_silu_mul").spec
     assert list(spec.args) == ["gate", "up"] and spec.calls == {"gate_0=8": 4, "gate_0=300": 2}
     with pytest.raises(InputError, match="reads values on the host"):

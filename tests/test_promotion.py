@@ -185,11 +185,11 @@ def test_a_hand_edit_is_noticed_kept_and_restored(workspace, name):
     assert not upkeep.verify_files(workspace, op).failed
 
 
-def test_verify_judges_the_promoted_kernel_again(workspace):
+def test_verify_judges_the_promoted_kernel_again(workspace, warm_agent):
     submit(workspace, 5, limits=["contiguous"])
     agent(workspace.root, "verify")
     (workspace.root / "ops/twice/reference.py").write_text("def run(x):\n    return x * 3\n")
-    assert "wrong      twice iter-1" in agent(workspace.root, "verify", expect=1).stdout
+    assert "wrong      twice iter-1" in warm_agent(workspace.root, "verify", expect=1).stdout
 
 
 def test_verify_notices_a_limit_that_is_not_guarded(workspace):

@@ -26,7 +26,7 @@ from evaluator import InputError, Unjudged
 SIZES = [{"axes": {"n": n}, "inputs": {"x": {"type": "random"}}} for n in (64, 4096, 64)]
 
 
-def test_a_data_set_is_added_and_what_cannot_be_judged_says_why_then_and_later(tmp_path):
+def test_a_data_set_is_added_and_what_cannot_be_judged_says_why_then_and_later(tmp_path, warm_agent):
     root, given = make_workspace(tmp_path / "acme").root, tmp_path / "my data"
     data_set(given, TWICE, *SIZES)
     data_set(given, TWICE | {"name": "bare"})
@@ -38,7 +38,7 @@ def test_a_data_set_is_added_and_what_cannot_be_judged_says_why_then_and_later(t
     save(given / "definitions/kind/torn.json", '{"name":\n}')
     rope = (root / "ops/rope/spec.toml").read_text()
 
-    found = {line["op"]: line for line in lines(agent(root, "add", given, "--json", expect=2))}
+    found = {line["op"]: line for line in lines(warm_agent(root, "add", given, "--json", expect=2))}
 
     causes = {"bare": "no workloads", "draw": "sampling op", "nibbles": "4-bit", "paged": "gone.safetensors is missing"}
     assert {name: line["outcome"] for name, line in found.items()} == dict.fromkeys(

@@ -90,7 +90,7 @@ def test_destinations_are_told_from_the_reference(executor, name, shape, dtype):
     assert (result.shape, result.dtype) == (shape, dtype)
 
 
-def test_an_export_holds_the_kernel_and_its_times_and_can_be_added_and_submitted_again(tmp_path):
+def test_an_export_holds_the_kernel_and_its_times_and_can_be_added_and_submitted_again(tmp_path, warm_agent):
     workspace, out = make_workspace(tmp_path / "acme"), tmp_path / "out"
     campaign = Campaign(workspace, workspace.op("twice"), ScriptedExecutor(), lambda text: None)
     won = campaign.run(from_sources(candidate_from({"kernel.py": costing(KERNEL, "5")}), "test"))
@@ -103,9 +103,9 @@ def test_an_export_holds_the_kernel_and_its_times_and_can_be_added_and_submitted
         "reference_latency_ms": 0.01,
         "speedup_factor": 2,
     }
-    agent(workspace.root, "add", out, "--name", "again")
+    warm_agent(workspace.root, "add", out, "--name", "again")
     assert workspace.op("again").spec.points == workspace.op("twice").spec.points
-    agent(workspace.root, "submit", "--op", "again", found)
+    warm_agent(workspace.root, "submit", "--op", "again", found)
     assert [(each["status"], each["source_hash"]) for each in logged(workspace.root, "--op", "again")] == [
         ("passed", won.source_hash)
     ]
