@@ -33,6 +33,7 @@ def test_installed_from_a_wheel_with_no_git_identity(tmp_path):
         "install",
         "-q",
         "--no-deps",
+        "--no-compile",
         "--no-build-isolation",
         "--target",
         site,
@@ -83,7 +84,8 @@ def test_submit_takes_files_folders_and_replies_and_leaves_the_users_work_alone(
     saved = tmp_path / "saved reply.txt"
     saved.write_bytes(b"\xef\xbb\xbf" + reply(WRONG, "Clear \x1b[2J the <b>screen</b>.").replace("\n", "\r\n").encode())
     paths = [write(tmp_path / "one.py", KERNEL), tmp_path / "folder", saved, write(tmp_path / "empty.md", "No idea.")]
-    done = agent(root, "submit", "--op", "twice", *paths, "--author", "coding-agent", expect=1)
+    command = ["submit", "--op", "twice", *paths, "--author", "coding-agent"]
+    done = agent(root, *command, expect=1, XDG_CACHE_HOME="/proc/unwritable")
     records = logged(root)
     assert [each["status"] for each in records] == ["passed", "passed", "wrong", "compile_error"]
     assert (records[2]["author"], records[2]["predicted_gain"]) == ("coding-agent", 1.5)
@@ -113,7 +115,7 @@ def test_eval_answers_in_order_and_writes_nothing(root, tmp_path):
 def test_cuda_without_a_gpu_is_compiled_and_unchecked(root, warm_agent):
     cuda = next(ROOT.glob("kernels/rmsnorm_h128/*/kernel.cu")).parent
     assert "compiled for sm_90" in warm_agent(root, "eval", "--op", "rmsnorm_h128", cuda, expect=3).stdout
-    agent(root, "submit", "--op", "rmsnorm_h128", cuda, XDG_CACHE_HOME="/proc/unwritable")
+    warm_agent(root, "submit", "--op", "rmsnorm_h128", cuda)
     assert [(each["verdict"], each["status"]) for each in logged(root)] == [("UNTIMED", "unchecked")]
 
 
@@ -150,9 +152,9 @@ def test_bad_usage_names_the_cause(root, args, said):
         ("history/twice/0001-a.json", '{"format": 2}', ["log"], "upgrade"),
     ],
 )
-def test_a_broken_file_is_named(root, name, text, args, said):
+def test_a_broken_file_is_named(root, name, text, args, said, warm_agent):
     write(root / name, text)
-    assert said in agent(root, *args, expect=2).stderr
+    assert said in warm_agent(root, *args, expect=2).stderr
 
 
 def test_a_reply_past_the_limit_is_refused(root, tmp_path):
