@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from agent import baselines, memory
-from agent.direction import comparable, rivals
+from agent.direction import LOOK_BACK, rivals
 from agent.history import History
 from agent.proposers.base import Context
 from agent.record import Entry
@@ -18,14 +18,13 @@ RECENT = 20  # iterations that are read whole
 
 def gather(workspace: Workspace, op: Op, history: History, machine: Machine, language: str | None = None) -> Context:
     routes, entries = current_routes(workspace, op, machine.arch), history.entries()
-    ours = comparable(entries, op, machine.arch)
-    timed = [each for each in ours if each.over_baseline]
-    timed = [each for each in timed if each.gpu == machine.gpu] or timed
+    ours = functools.partial(history.where, spec_hash=op.hash, arch=machine.arch)
+    timed = ours(has_baseline=True, gpu=machine.gpu) or ours(has_baseline=True)
     folders = {kernel.folder for kernel in routes.kernels.values()}
-    wanted = entries[-RECENT:] + timed[:1] + timed[-1:] + rivals(ours, set(routes.kernels))
-    champions = [each for each in ours if each.rerouted and each.folder in folders]
-    families = {each.family for each in wanted + champions}
-    sweeps = {(each.family, each.gpu, each.tools): each for each in ours if each.swept and each.family in families}
+    champions = [each for each in ours(rerouted=True) if each.folder in folders]
+    wanted = entries[-RECENT:] + timed[:1] + timed[-1:] + rivals(champions + ours()[-LOOK_BACK:], set(routes.kernels))
+    families = dict.fromkeys(each.family for each in wanted + champions)
+    sweeps = {(family, each.gpu, each.tools): each for family in families for each in ours(swept=True, family=family)}
     by_number = {each.iter: each for each in [*sweeps.values(), *wanted, *champions]}  # a merge repeats numbers
     iterations = [history.whole(each) for _, each in sorted(by_number.items())]
     raced = baselines.cached(op, machine) if machine.gpu else None
@@ -52,8 +51,7 @@ def wins_of_its_kind(workspace: Workspace, op: Op, arch: str) -> list[Entry]:
         with contextlib.suppress(InputError, OSError, UnicodeDecodeError):  # another op's trouble is not this one's
             name = folder.parent.name
             if name != op.name and memory.kinds(folder.read_text())[0] == memory.kinds(op.reference)[0]:
-                entries = history_at(workspace.root, name).entries()
-                wins += [each for each in entries if each.verdict == "WIN" and each.arch == arch]
+                wins += history_at(workspace.root, name).where(verdict="WIN", arch=arch)
     return wins
 
 

@@ -5,7 +5,7 @@ import itertools
 from agent.proposers.base import Context, Direction
 from agent.record import Entry, Iteration
 from agent.standing import standing
-from evaluator import Op, Point
+from evaluator import Point
 
 LOOK_BACK = 200  # iterations
 MOST_REPAIRS = 2  # of one broken candidate
@@ -13,13 +13,9 @@ PLATEAU = 3  # right candidates in a row that did not win
 MOST_RIVALS, RIVAL_SPEED = 2, 0.8  # parents besides the champions, and how near to them they must have come
 
 
-def comparable(entries: list[Entry], op: Op, arch: str) -> list[Entry]:
-    spec_hash = op.hash
-    return [each for each in entries if each.spec_hash == spec_hash and each.arch == arch]
-
-
 def latest_comparable(context: Context) -> list[Entry]:
-    return comparable(context.entries[-LOOK_BACK:], context.op, context.machine.arch)
+    here = context.op.hash, context.machine.arch
+    return [each for each in context.entries[-LOOK_BACK:] if (each.spec_hash, each.arch) == here]
 
 
 def since_win(context: Context) -> list[Entry]:

@@ -46,6 +46,10 @@ class History:
         """Oldest first."""
         return self.index.entries()
 
+    def where(self, **wanted: object) -> list[Entry]:
+        """The entries whose fields have these values, oldest first."""
+        return self.index.where(**wanted)
+
     def all(self) -> list[Iteration]:
         """Oldest first. It reads every record whole, where `entries` mostly serves."""
         return list(map(self.record, self.index.names()))
@@ -55,7 +59,7 @@ class History:
 
     def latest_routes(self) -> dict[str, Entry]:
         """By architecture, the iteration whose routes are in force."""
-        return {each.arch: each for each in self.entries() if each.rerouted}
+        return {each.arch: each for each in self.where(rerouted=True)}
 
     def enter(self, iteration: Iteration, reroutes: bool) -> None:
         """Give it its place at the end. Call under the history's lock."""

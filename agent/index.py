@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,6 +37,7 @@ class Index:
         self.listed: set[str] = set()
         self.sorted: list[str] = []
         self.known: list[Entry] = []
+        self.groups: dict[tuple[str, ...], tuple[int, dict[tuple, list[Entry]]]] = {}  # and how many entries they hold
         self.changed: int | None = None
         self.lock = threading.RLock()
 
@@ -54,7 +56,7 @@ class Index:
         if self.listed <= now and (not new or not self.sorted or order(self.sorted[-1]) < order(new[0])):
             self.sorted = self.sorted + new
         else:
-            self.sorted, self.known = sorted(filter(RECORD.fullmatch, now), key=order), []
+            self.sorted, self.known, self.groups = sorted(filter(RECORD.fullmatch, now), key=order), [], {}
         self.listed = now
 
     def entries(self) -> list[Entry]:
@@ -62,6 +64,16 @@ class Index:
             if missing := self.names()[len(self.known) :]:
                 self.known = self.known + self.learn(missing)
             return self.known
+
+    def where(self, **wanted: object) -> list[Entry]:
+        """Oldest first. Asking again by the same fields looks only at the entries that have come since."""
+        with self.lock:
+            entries, fields = self.entries(), tuple(wanted)
+            count, groups = self.groups.get(fields) or (0, defaultdict(list))
+            for each in entries[count:]:
+                groups[tuple(getattr(each, field) for field in fields)].append(each)
+            self.groups[fields] = len(entries), groups
+            return list(groups.get(tuple(wanted.values()), ()))
 
     def learn(self, names: list[str]) -> list[Entry]:
         path, cached, found, fresh = cache_folder() / f"index-{self.key}.tsv", {}, [], []

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from agent.decide import Decision, confirmed, contended, decide
+from agent.history import History
 from agent.jobs import Jobs, in_turn
 from agent.knobs import Config, config_of, family, frozen, spelled
 from agent.proposers import tuner
@@ -25,18 +26,18 @@ class Judged:
     profiled: str | None = None
 
 
-def seen(proposal: Proposal, entries: list[Entry], machine: Machine, jobs: Jobs) -> Entry | None:
+def seen(proposal: Proposal, history: History, machine: Machine, jobs: Jobs) -> Entry | None:
     """The iteration that has already answered for this source here. A revert reopens every question."""
     if not proposal.candidate or proposal.sweep or proposal.again:
         return None
     here = (machine.gpu, machine.arch, releases(machine), jobs.op.hash, jobs.settings.objective)
     source, kin = proposal.candidate.hash, family(proposal.candidate) if proposal.tune else ""
-    for each in reversed(entries):
+    same = history.where(source_hash=source) + history.where(swept=True, family=kin)
+    for each in sorted(same + history.where(verdict="REVERTED"), key=lambda each: (each.iter, each.file), reverse=True):
         if each.verdict == "REVERTED":
             break
-        same = each.source_hash == source or (each.swept and each.family == kin)
         settled = not each.repeats and each.status not in ("timeout", "unchecked")
-        if same and settled and (each.gpu, each.arch, each.tools, each.spec_hash, each.objective) == here:
+        if settled and (each.gpu, each.arch, each.tools, each.spec_hash, each.objective) == here:
             return each
     return None
 

@@ -113,7 +113,7 @@ class Campaign:
         return Jobs(self.op, routes, self.history, self.workspace.settings)
 
     def judge(self, proposal: Proposal, jobs: Jobs) -> Judged:
-        if earlier := seen(proposal, self.history.entries(), self.executor.machine(), jobs):
+        if earlier := seen(proposal, self.history, self.executor.machine(), jobs):
             return repeated(proposal, earlier)
         judged = judge(proposal, jobs, self.executor, self.say)
         if judged.decision.verdict == "WIN" and (reason := self.clash(judged)):
@@ -136,7 +136,7 @@ class Campaign:
         first, second, clearance, *_ = [*judged.evaluations, None, None, None]
         standings = measured(self.op, self.executor, first.machine, first.timer) if first and decision.timings else None
         baselines, prices = standings.times if standings else {}, self.workspace.settings.prices
-        is_first = not any(each.over_baseline and each.spec_hash == self.op.hash for each in self.history.entries())
+        is_first = not self.history.where(spec_hash=self.op.hash, has_baseline=True)
         chosen = (
             f" The best of {len(judged.sweep)} configurations was {spelled(config_of(candidate))}."
             if judged.sweep and candidate

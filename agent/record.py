@@ -116,6 +116,10 @@ class Entry(Summary):
     microseconds: float | None = None  # the geometric mean over the workloads
     best: float | None = None  # the same of the champions that it left
 
+    @property
+    def has_baseline(self) -> bool:
+        return self.over_baseline is not None
+
 
 class Iteration(Summary):
     evaluation: Evaluation | None = None

@@ -13,6 +13,7 @@ from agent.history import History
 from agent.loop import Campaign
 from agent.proposers.base import Proposal
 from agent.record import Tokens
+from agent.workspace import Workspace
 from evaluator import candidate_from
 
 HOSTILE = "<img src=x onerror='document.title=1'></pre><script>document.title=2</script>"
@@ -68,6 +69,22 @@ def test_the_index_is_only_a_cache(workspace, tmp_path, monkeypatch):
     (index,) = tmp_path.iterdir()
     index.write_bytes(index.read_bytes()[:-40] + b"\xff\n\t\n")
     assert History(workspace, "twice").entries() == listed
+
+
+def test_entries_are_found_by_their_fields_as_records_come_and_go(workspace, tmp_path):
+    shutil.copytree(workspace.root / "history", tmp_path / "history")
+    history = History(Workspace(tmp_path, workspace.settings), "twice")
+
+    def wins():
+        return [each.iter for each in history.where(verdict="WIN", op="twice")]
+
+    assert wins() == wins() == [1, 4, 5] and not history.where(verdict="WIN", op="other")
+    for number, expected in [(9, [1, 4, 5, 9]), (2, [1, 2, 4, 5, 9])]:  # the second as after a merge
+        copy = history.get(1).model_copy(update={"iter": number})
+        (history.folder / copy.file).write_text(copy.model_dump_json())
+        assert wins() == expected
+    history.paths()[0].unlink()
+    assert wins() == [2, 4, 5, 9]
 
 
 def test_markdown_shows_a_models_text_as_text_and_a_win_with_its_evidence(workspace):
