@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -44,6 +45,7 @@ def warm_agent(executor, capfd):
                 patch.setenv(name, text)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.getsignal(number))
+            stack.callback(gc.enable)  # `log` turns it off
             capfd.readouterr()
             with pytest.raises(SystemExit) as ended:
                 cli.main()
