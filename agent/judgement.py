@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from agent.decide import Decision, confirmed, contended, decide
 from agent.history import History
+from agent.index import order
 from agent.jobs import Jobs, in_turn
 from agent.knobs import Config, config_of, family, frozen, spelled
 from agent.proposers import tuner
@@ -33,7 +34,7 @@ def seen(proposal: Proposal, history: History, machine: Machine, jobs: Jobs) -> 
     here = (machine.gpu, machine.arch, releases(machine), jobs.op.hash, jobs.settings.objective)
     source, kin = proposal.candidate.hash, family(proposal.candidate) if proposal.tune else ""
     same = history.where(source_hash=source) + history.where(swept=True, family=kin)
-    for each in sorted(same + history.where(verdict="REVERTED"), key=lambda each: (each.iter, each.file), reverse=True):
+    for each in sorted(same + history.where(verdict="REVERTED"), key=lambda each: order(each.file), reverse=True):
         if each.verdict == "REVERTED":
             break
         settled = not each.repeats and each.status not in ("timeout", "unchecked")

@@ -96,7 +96,7 @@ def revert(workspace: Workspace, op: Op, arch: str, to: int | str | None, reason
     history, committer = History(workspace, op.name), Committer(workspace.root)
     with committer.locked():
         promote.refuse_to_overwrite_edits(workspace, op.name)
-        changes = [each for each in history.entries() if each.rerouted and each.arch == arch]
+        changes = history.where(rerouted=True, arch=arch)
         if not changes:
             raise InputError(f"nothing of {op.name} has been promoted for {arch}; --arch names another architecture")
         last = history.whole(changes[-1])

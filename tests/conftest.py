@@ -3,8 +3,10 @@ import gc
 import os
 import signal
 import subprocess
+from unittest import mock
 
 import pytest
+from workspaces import checked, environment
 
 import evaluator
 from agent import cli
@@ -39,19 +41,13 @@ def warm_agent(executor, capfd):
             patch.setattr(executor, "close", lambda: None)
             for start in ("LocalExecutor", "local_cards"):
                 patch.setattr(f"agent.commands.shared.{start}", lambda *_: executor)
-            for name in [name for name in os.environ if name.startswith("OPENAI")]:
-                patch.delenv(name)
-            for name, text in env.items():
-                patch.setenv(name, text)
+            stack.enter_context(mock.patch.dict(os.environ, environment(**env), clear=True))
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.getsignal(number))
             stack.callback(gc.enable)  # `log` turns it off
             capfd.readouterr()
             with pytest.raises(SystemExit) as ended:
                 cli.main()
-        done = subprocess.CompletedProcess(args, ended.value.code, *capfd.readouterr())
-        assert done.returncode == expect, done.stdout + done.stderr
-        assert "Traceback" not in done.stderr
-        return done
+        return checked(subprocess.CompletedProcess(args, ended.value.code, *capfd.readouterr()), expect)
 
     return run

@@ -74,6 +74,10 @@ def environment(**more):
 def agent(folder, *args, expect=0, **env):
     command = [*AGENT, *map(str, args)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment(**env), timeout=600)
+    return checked(done, expect)
+
+
+def checked(done, expect):
     assert done.returncode == expect, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done
