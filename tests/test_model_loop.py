@@ -22,7 +22,7 @@ def iterate(server, iters):
     return ["iterate", "--op", "twice", "--model", "small", "--base-url", server.url, "--iters", str(iters)]
 
 
-def test_each_failure_reaches_the_next_prompt(root, warm_agent):
+def test_each_failure_reaches_the_next_prompt(root):
     escaping = "### ../../evil.py\n```python\ndef run(x): ...\n```\n"
     responses = [
         fails(429, headers={"Retry-After": "0"}),
@@ -35,7 +35,7 @@ def test_each_failure_reaches_the_next_prompt(root, warm_agent):
     ]
     first_prompt = agent(root, "prompt", "--op", "twice").stdout
     with ScriptedServer(responses) as server:
-        warm_agent(root, *iterate(server, 5), OPENAI_API_KEY="sk-not-for-the-record")
+        agent(root, *iterate(server, 5), OPENAI_API_KEY="sk-not-for-the-record")
     records, prompts = logged(root), server.prompts[2:]
     assert [each["status"] for each in records] == ["compile_error"] * 3 + ["wrong", "passed"]
     assert all(set(request) == {"model", "messages"} for request in server.requests)
