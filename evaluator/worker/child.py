@@ -27,6 +27,14 @@ MOST_PROCESSES = 256
 FAILURES = set(get_args(Status)) - {"passed"}
 
 
+def resident_bytes(process: psutil.Process) -> int:
+    """A process that has just ended holds nothing, and must not keep the others from being counted."""
+    try:
+        return process.memory_info().rss
+    except psutil.Error:
+        return 0
+
+
 class Forks:
     """Asks the warm parent for processes."""
 
@@ -132,7 +140,7 @@ class Child:
             if process.status() == psutil.STATUS_ZOMBIE and not select.select([self.channel.sock], [], [], 0)[0]:
                 raise EOFError  # a process that it started still holds the channel open
             family = [process, *process.children(recursive=True)]
-            used = sum(max(0, each.memory_info().rss - self.forks.inherited_bytes) for each in family)
+            used = sum(max(0, resident_bytes(each) - self.forks.inherited_bytes) for each in family)
             if len(family) > MOST_PROCESSES:
                 self.end()
                 raise Rejected("crashed", f"the candidate started more than {MOST_PROCESSES} processes")

@@ -116,8 +116,9 @@ def test_much_printing_does_not_block_an_honest_kernel(executor):
         "kept = b'x' * 3 * 2**28",
         "kept = mmap.mmap(-1, 3 * 2**28)\nfor at in range(0, len(kept), 4096): kept[at] = 1",
         "os.fork(), os.fork()\nkept = b'x' * 3 * 2**26",
+        "for _ in range(40): subprocess.Popen(['sh', '-c', 'while sleep 0.05; do :; done'])\nkept = b'x' * 3 * 2**28",
     ],
-    ids=["private", "shared", "spread over processes"],
+    ids=["private", "shared", "spread over processes", "beside processes that come and go"],
 )
 def test_the_memory_limit(executor, hoard):
     found = executor.evaluate(doing(f"{hoard}\ntime.sleep(100)", memory_gb=0.5, timeout=15))
