@@ -1,13 +1,14 @@
 """`agent mcp` through the SDK's client, and a program as the model."""
 
 import shlex
+import subprocess
 import sys
 
 import anyio
 import psutil
 import pytest
 from mcp import Client, StdioServerParameters
-from workspaces import AGENT, KERNEL, WRONG, agent, environment, git, lines, logged, make_workspace, reply
+from workspaces import AGENT, KERNEL, WRONG, agent, environment, git, is_running, lines, logged, make_workspace, reply
 
 from agent.proposers.command import Command
 from evaluator import InputError, MachineError
@@ -22,10 +23,12 @@ def test_a_client_gets_prompts_and_verdicts_from_one_warm_evaluator_and_cannot_p
     assert "agent submit" in (root / "AGENTS.md").read_text()
 
     def evaluators():
+        """The server's children. Others come and go meanwhile, whose facts `process_iter` gives as None."""
+        servers = {each.pid for each in psutil.Process().children()}
         return {
             each.pid
-            for each in psutil.Process().children(recursive=True)
-            if "acme" in " ".join(each.cmdline()) and each.parent().ppid() == psutil.Process().pid
+            for each in psutil.process_iter(["ppid", "cmdline"])
+            if each.info["ppid"] in servers and "acme" in " ".join(each.info["cmdline"] or [])
         }
 
     async def session():
@@ -87,6 +90,21 @@ def test_a_program_answers_the_prompts_and_its_arguments_stay_out_of_the_record(
 def test_a_program_that_fails_is_the_machines_fault(code, said):
     with pytest.raises(MachineError, match=said):
         Command(python(code), patience=2).complete(["prompt"])
+
+
+def test_a_program_that_hangs_is_ended_with_its_children_though_one_has_just_gone(monkeypatch):
+    with subprocess.Popen(["true"]) as brief:
+        gone = psutil.Process(brief.pid)
+    children, found = psutil.Process.children, []
+
+    def stale(process, **how):
+        found.extend(children(process, **how))
+        return [gone, *found]
+
+    monkeypatch.setattr(psutil.Process, "children", stale)
+    with pytest.raises(MachineError, match="gave no reply"):
+        Command("sh -c 'sleep 30 & wait'", patience=1).complete(["prompt"])
+    assert found and not any(map(is_running, psutil.wait_procs(found, timeout=2)[1]))
 
 
 @pytest.mark.parametrize("command", ["no-such-program -p", "'unclosed", " "])

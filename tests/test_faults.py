@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from scripted_executor import ScriptedExecutor, costing
-from workspaces import AGENT, KERNEL, environment, git, logged, make_workspace
+from workspaces import AGENT, KERNEL, environment, git, is_running, logged, make_workspace
 
 from agent import upkeep
 from agent.commit import Committer
@@ -133,13 +133,6 @@ def test_killing_the_command_at_random_points(workspace, tmp_path, warm_agent):
     before = len(assert_whole(workspace))
     warm_agent(workspace.root, "submit", "--op", "twice", tmp_path / "kernel.py")
     assert len(assert_committed(workspace)) > before
-
-
-def is_running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_two_commands_at_once_both_land(workspace, tmp_path):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 from agent.scaffold import init
 from agent.workspace import find_workspace
 
@@ -89,3 +91,10 @@ def lines(done):
 
 def logged(folder, *args):
     return lines(agent(folder, "log", "--json", *args))
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -54,6 +54,7 @@ class Command:
 def end(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(psutil.Error):
         for each in psutil.Process(process.pid).children(recursive=True):
-            each.kill()
+            with contextlib.suppress(psutil.Error):
+                each.kill()
     process.kill()
     process.wait()
