@@ -19,7 +19,8 @@ def root(tmp_path):
 
 
 def iterate(server, iters):
-    return ["iterate", "--op", "twice", "--model", "small", "--base-url", server.url, "--iters", str(iters)]
+    """One proposal at a time, so that the replies come in the script's order on a GPU too."""
+    return ["iterate", "--op=twice", "--model=small", f"--base-url={server.url}", f"--iters={iters}", "--parallel=1"]
 
 
 def test_each_failure_reaches_the_next_prompt(root):
@@ -92,7 +93,8 @@ def test_a_reply_that_was_paid_for_survives_an_interruption(root, how, warm_agen
         assert not logged(root)
         warm_agent(root, *iterate(server, 1))
     assert len(server.requests) == 1
-    assert [each["idea"] for each in logged(root)] == ["The paid one."]
+    (paid,) = logged(root)
+    assert paid["idea"].startswith("The paid one.")  # on a GPU, the result of its sweep follows
     assert not list(root.glob(".git/kernelyard/replies/twice/*"))
 
 
