@@ -25,8 +25,15 @@ def iterate(server, iters):
 
 def test_each_failure_reaches_the_next_prompt(root):
     escaping = "### ../../evil.py\n```python\ndef run(x): ...\n```\n"
+    printed = []
+
+    def busy(request):
+        """By now the loop has timed the baselines, if there is a GPU, and the prompt shows them."""
+        printed.append(agent(root, "prompt", "--op", "twice").stdout)
+        return fails(429, headers={"Retry-After": "0"})
+
     responses = [
-        fails(429, headers={"Retry-After": "0"}),
+        busy,
         fails(429, headers={"Retry-After": "0"}),
         says(reply(KERNEL)[:-60], finish_reason="length"),
         says(escaping),
@@ -34,13 +41,12 @@ def test_each_failure_reaches_the_next_prompt(root):
         says(reply(WRONG, "Thrice is nearly twice.")),
         says(f"<think>{reply(WRONG)}</think>{reply(KERNEL)}"),
     ]
-    first_prompt = agent(root, "prompt", "--op", "twice").stdout
     with ScriptedServer(responses) as server:
         agent(root, *iterate(server, 5), OPENAI_API_KEY="sk-not-for-the-record")
     records, prompts = logged(root), server.prompts[2:]
     assert [each["status"] for each in records] == ["compile_error"] * 3 + ["wrong", "passed"]
     assert all(set(request) == {"model", "messages"} for request in server.requests)
-    assert prompts[0] == first_prompt
+    assert printed == prompts[:1]
     assert "cut off" in prompts[1] and "../../evil.py" in prompts[2] and "kernel.py:12: " in prompts[3]
     assert records[3]["reason"] in prompts[4] and WRONG in prompts[4] and "Thrice is nearly twice." in prompts[4]
     assert len(list(root.glob("candidates/twice/*"))) == 3 and not list(root.parent.rglob("evil.py"))

@@ -1,11 +1,13 @@
 """The search's choices and limits, with scripted replies and scripted times."""
 
+import importlib.metadata
 import threading
 
 import pytest
 from scripted_executor import ScriptedExecutor, costing
 from workspaces import KERNEL, make_workspace, reply
 
+from agent.commands.campaign import prompt as print_prompt
 from agent.limits import Limits
 from agent.loop import Campaign
 from agent.prompt import render, template_folders, tokens_in
@@ -14,7 +16,7 @@ from agent.proposers.completion import Completion
 from agent.proposers.model import Model
 from agent.search import Search
 from agent.workspace import Prices, Workspace
-from evaluator import Counters, InputError, MachineError
+from evaluator import Counters, InputError, Machine, MachineError
 
 PLAIN = KERNEL.replace('KNOBS = {"BLOCK": [256, 512, 1024]}\n', "")
 
@@ -51,6 +53,18 @@ def search(workspace, replies, ops=("twice",), executor=None, parallel=1, hint="
     executor = executor or ScriptedExecutor(on_job=scripted)
     campaigns = [Campaign(workspace, workspace.op(op), executor, say=lambda text: None) for op in ops]
     return Search(campaigns, Model("m", replies, template_folders(workspace)), Limits(**limits), parallel, hint=hint)
+
+
+def test_the_prompt_command_prints_what_the_loop_sends_on_a_gpu(workspace, monkeypatch, capsys):
+    executor, raced = ScriptedExecutor(), ScriptedExecutor.race
+    executor.card.versions = {"triton": importlib.metadata.version("triton")}
+    written = {"generated": "    triton_doubling.run(x)"}
+    monkeypatch.setattr(executor, "race", lambda race: raced(executor, race).model_copy(update=written))
+    monkeypatch.setattr("agent.commands.campaign.glance", lambda _: Machine(gpu="Scripted", arch="sm_90"))
+    monkeypatch.chdir(workspace.root)
+    replies = Replies(5, 4, before=lambda number: print_prompt("twice"))
+    assert len(list(search(workspace, replies, executor=executor, iters=2))) == 2
+    assert capsys.readouterr().out == "".join(replies.prompts) and "triton_doubling" in replies.prompts[0]
 
 
 def test_a_repair_is_bounded_and_each_idea_is_on_record_with_its_prediction(workspace):
