@@ -12,7 +12,7 @@ from evaluator import Candidate, InputError, Objective, Op, described, read_cand
 
 
 class Prices(BaseModel):
-    """For a million tokens."""
+    """What a model costs, for a million tokens."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -21,7 +21,7 @@ class Prices(BaseModel):
 
 
 class Settings(BaseModel):
-    """`[tool.agent]` in the workspace's pyproject.toml."""
+    """A workspace's settings: `[tool.agent]` in its pyproject.toml."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -58,6 +58,8 @@ def stock_kernels() -> Path:
 
 @dataclass(frozen=True)
 class Workspace:
+    """A folder with ops, their history and their promoted kernels."""
+
     root: Path
     settings: Settings
 

@@ -4,7 +4,7 @@ import sys
 
 from matplotlib.figure import Figure
 
-from agent.bench import Bench
+from agent.library.bench import Bench
 
 
 def main() -> None:

@@ -8,11 +8,10 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from agent.decide import confirmed, contended
-from agent.jobs import fresh_seed
-from agent.knobs import frozen
-from agent.terminal import table
-from agent.views import machine_line
+from agent.judging.decide import confirmed, contended
+from agent.judging.jobs import fresh_seed
+from agent.judging.knobs import frozen
+from agent.report.tables import machine_line, table
 from evaluator import Candidate, Contest, Evaluation, Job, LocalExecutor, Op, Race, read_candidate, read_op
 
 GAIN = 1.03

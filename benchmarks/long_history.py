@@ -15,21 +15,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.history import History
-from agent.loop import Campaign
-from agent.pages import log_pages
-from agent.prompt import render, template_folders
+from agent.authoring.scaffold import init
+from agent.history.pages import log_pages
+from agent.history.store import History
+from agent.loop.campaign import Campaign
+from agent.prompt.rendering import render, template_folders
 from agent.proposers.base import Proposal
-from agent.scaffold import init
 from agent.workspace import Workspace, find_workspace
-from evaluator import Evaluation, Job, Machine, Race, Standings, candidate_from
+from evaluator import Evaluation, Job, Machine, Race, RaceTimes, candidate_from
 
 
 class Replaying:
     """An executor that answers at once, with a real evaluation that did not win."""
 
-    def __init__(self, evaluation: Evaluation, standings: Standings) -> None:
-        self.evaluation, self.standings = evaluation, standings
+    def __init__(self, evaluation: Evaluation, race_times: RaceTimes) -> None:
+        self.evaluation, self.race_times = evaluation, race_times
 
     def machine(self) -> Machine:
         return self.evaluation.machine
@@ -40,16 +40,16 @@ class Replaying:
     def evaluate(self, job: Job) -> Evaluation:
         return self.evaluation
 
-    def race(self, race: Race) -> Standings:
-        return self.standings
+    def race(self, race: Race) -> RaceTimes:
+        return self.race_times
 
 
 def fill(workspace: Workspace, real: History, count: int) -> Replaying:
     root, records = workspace.root, real.all()
     for folder in ("history", "candidates", "kernels"):
         shutil.copytree(real.root / folder / "rope", root / folder / "rope", ignore=shutil.ignore_patterns("__py*"))
-    in_vain = [each for each in records if each.verdict in ("FLAT", "LOST")]
-    for number, each in zip(range(len(records) + 1, count + 1), itertools.cycle(in_vain)):
+    without_win = [each for each in records if each.verdict in ("FLAT", "LOST")]
+    for number, each in zip(range(len(records) + 1, count + 1), itertools.cycle(without_win)):
         copy = each.model_copy(update={"iter": number, "idea": f"Attempt {number}. {each.idea}"})
         (root / "history/rope" / copy.file).write_text(copy.model_dump_json(indent=1))
         shutil.copytree(root / "candidates/rope" / each.folder, root / "candidates/rope" / copy.folder)
@@ -62,8 +62,8 @@ def fill(workspace: Workspace, real: History, count: int) -> Replaying:
     lost = next(each for each in records if each.verdict == "FLAT" and not each.confirmation)
     assert lost.evaluation
     machine = lost.evaluation.machine
-    standings = Standings(machine=machine, timer="cupti", times=lost.baselines, moved_bytes={}, copied_bytes={})
-    return Replaying(lost.evaluation, standings)
+    race_times = RaceTimes(machine=machine, timer="cupti", times=lost.baselines, moved_bytes={}, copied_bytes={})
+    return Replaying(lost.evaluation, race_times)
 
 
 def seconds(work: Callable[[], object], times: int) -> float:

@@ -8,12 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-from agent.decide import decide
-from agent.history import History
-from agent.jobs import Jobs
-from agent.routes import current_routes
-from agent.terminal import table
-from agent.views import machine_line
+from agent.history.store import History
+from agent.judging.decide import decide
+from agent.judging.jobs import Jobs
+from agent.library.routes import current_routes
+from agent.report.tables import machine_line, table
 from agent.workspace import find_workspace
 from evaluator import Candidate, Job, LocalExecutor, read_candidate
 

@@ -1,20 +1,28 @@
 """Builds, checks and times candidates. Importing this package does not import torch."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from evaluator.candidate import SUFFIXES as SOURCE_SUFFIXES
-from evaluator.candidate import Candidate, candidate_from, read_candidate
-from evaluator.cases import between, unlike
-from evaluator.errors import InputError, MachineError, Unjudged
-from evaluator.executor import Asking, Executor, LocalExecutor, glance, python_calling
-from evaluator.files import read_text
-from evaluator.op import MAX_BLOB_BYTES, Op, described, read_op
-from evaluator.pool import local_cards, on_ray
+from evaluator import aliases
+from evaluator.executors.base import Executor, JudgeClient
+from evaluator.executors.choose import local_cards, on_ray
+from evaluator.executors.local import LocalExecutor, detect_machine
 from evaluator.profiling.report import Profile, Row
-from evaluator.records import (
+from evaluator.runtime.cache import cache_folder
+from evaluator.runtime.signature import Point, distance, nearest, value
+from evaluator.shared.subprocesses import python_calling
+from evaluator.spec.candidate import SUFFIXES as SOURCE_SUFFIXES
+from evaluator.spec.candidate import Candidate, candidate_from, read_candidate
+from evaluator.spec.cases import between, distinct_points
+from evaluator.spec.errors import InputError, MachineError, Unjudged
+from evaluator.spec.files import read_text
+from evaluator.spec.op import MAX_BLOB_BYTES, Op, described, read_op
+from evaluator.spec.records import (
     BASELINE,
     LAUNCH_MICROSECONDS,
     PROTECTIONS,
+    ArgInfo,
+    CallInfo,
     Compiled,
     Contest,
     Counters,
@@ -24,23 +32,19 @@ from evaluator.records import (
     Limit,
     Machine,
     Objective,
-    Observed,
     Problem,
+    ProblemInfo,
     Race,
+    RaceTimes,
     Sample,
     Sampling,
-    Seen,
     SpecTest,
-    Standings,
     Status,
-    Studied,
     Times,
     Timing,
 )
-from evaluator.runtime.cache import cache_folder
-from evaluator.runtime.signature import Point, distance, nearest, value
-from evaluator.spec import ITEM_BYTES, Spec, dtype_name, identifier
-from evaluator.stats import MARGIN, Speedup, geometric_mean, is_faster, won
+from evaluator.spec.schema import ITEM_BYTES, Spec, dtype_name, identifier
+from evaluator.spec.stats import MARGIN, Speedup, geometric_mean, is_faster, won
 
 RUNTIME = Path(__file__).parent / "runtime"  # the helpers that promotion copies beside the kernels
 
@@ -53,7 +57,8 @@ __all__ = [
     "PROTECTIONS",
     "RUNTIME",
     "SOURCE_SUFFIXES",
-    "Asking",
+    "ArgInfo",
+    "CallInfo",
     "Candidate",
     "Compiled",
     "Contest",
@@ -63,27 +68,26 @@ __all__ = [
     "Executor",
     "InputError",
     "Job",
+    "JudgeClient",
     "Limit",
     "LocalExecutor",
     "Machine",
     "MachineError",
     "Objective",
-    "Observed",
     "Op",
     "Point",
     "Problem",
+    "ProblemInfo",
     "Profile",
     "Race",
+    "RaceTimes",
     "Row",
     "Sample",
     "Sampling",
-    "Seen",
     "Spec",
     "SpecTest",
     "Speedup",
-    "Standings",
     "Status",
-    "Studied",
     "Times",
     "Timing",
     "Unjudged",
@@ -91,10 +95,11 @@ __all__ = [
     "cache_folder",
     "candidate_from",
     "described",
+    "detect_machine",
     "distance",
+    "distinct_points",
     "dtype_name",
     "geometric_mean",
-    "glance",
     "identifier",
     "is_faster",
     "local_cards",
@@ -104,7 +109,10 @@ __all__ = [
     "read_candidate",
     "read_op",
     "read_text",
-    "unlike",
     "value",
     "won",
 ]
+
+if not TYPE_CHECKING:  # mypy would take any name for one of ours
+    __getattr__ = aliases.forwarding(__name__)
+    __all__ += aliases.former_names(__name__)

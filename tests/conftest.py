@@ -9,11 +9,11 @@ import pytest
 from workspaces import checked, environment
 
 import evaluator
-from agent import cli
+from agent.commands import cli
 
 
 def pytest_collection_modifyitems(items):
-    if evaluator.glance("sm_90").gpu:
+    if evaluator.detect_machine("sm_90").gpu:
         marker, reason = "no_gpu", "tests what happens without a GPU, and this machine has one"
     else:
         marker, reason = "gpu", "needs an NVIDIA GPU"

@@ -3,8 +3,8 @@
 import random
 import re
 
-from evaluator import BASELINE, Evaluation, Machine, Standings, Times, Timing
-from evaluator.stats import speedup
+from evaluator import BASELINE, Evaluation, Machine, RaceTimes, Times, Timing
+from evaluator.spec.stats import speedup
 
 
 def costing(code, expression):
@@ -61,4 +61,4 @@ class ScriptedExecutor:
     def race(self, race):
         costs = {BASELINE: self.times(10), "torch.compile": self.times(8)}
         times = {race.op.spec.label(point): costs for point in race.op.spec.points}
-        return Standings(machine=self.card, timer="cupti", times=times, moved_bytes={}, copied_bytes={})
+        return RaceTimes(machine=self.card, timer="cupti", times=times, moved_bytes={}, copied_bytes={})

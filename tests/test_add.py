@@ -5,7 +5,7 @@ import textwrap
 import pytest
 from workspaces import KERNEL, agent, git, logged, make_workspace
 
-from agent.add import make_op, read_examples
+from agent.authoring.functions import make_op, read_examples
 from evaluator import InputError
 
 

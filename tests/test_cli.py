@@ -198,13 +198,13 @@ def test_a_terminal_gets_live_progress(root):
 
 
 def test_the_repositorys_own_history_opens_and_its_kernels_are_unedited():
-    from agent import upkeep
-    from agent.history import History
+    from agent.history.store import History
+    from agent.library import verify
     from agent.workspace import find_workspace
 
     workspace = find_workspace(ROOT)
     for name in workspace.op_names():
         history = History(workspace, name)
         assert all(history.candidate(each) for each in history.all() if each.source_hash)
-        assert upkeep.verify_files(workspace, workspace.op(name)).status == "passed"
-        assert upkeep.recorded_routes(history)["sm_90"].spec_hash == workspace.op(name).hash
+        assert verify.verify_files(workspace, workspace.op(name)).status == "passed"
+        assert verify.recorded_routes(history)["sm_90"].spec_hash == workspace.op(name).hash

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.decide import confirmed, contended, decide, loses_in_eager
+from agent.history.record import Swept
+from agent.judging.decide import confirmed, contended, decide, loses_in_eager
 from agent.proposers.tuner import best
-from agent.record import Swept
 from evaluator import Evaluation, Machine, Speedup, Times, Timing
-from evaluator.stats import MARGIN, ROUNDS, is_clear, speedup
+from evaluator.spec.stats import MARGIN, ROUNDS, is_clear, speedup
 
 NOISES = {
     "steady": lambda rng, at: rng.gauss(1, 0.01),

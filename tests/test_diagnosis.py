@@ -3,9 +3,9 @@
 import pytest
 from workspaces import KERNEL, REFERENCE, ROOT, SPEC
 
-from agent.baselines import triton_in
-from agent.diagnosis import bound, occupancy
-from agent.memory import kinds
+from agent.judging.baselines import triton_in
+from agent.prompt.diagnosis import bound, occupancy
+from agent.prompt.memory import kinds
 from evaluator import (
     Compiled,
     Contest,
@@ -19,7 +19,7 @@ from evaluator import (
     read_candidate,
     read_op,
 )
-from evaluator.worker.counters import parsed
+from evaluator.runner.counters import parsed
 
 H100 = Machine(gpu="H100", arch="sm_90")
 TWICE = Op(name="twice", spec_text=SPEC, reference=REFERENCE)

@@ -13,11 +13,11 @@ import pytest
 from scripted_executor import ScriptedExecutor, costing
 from workspaces import AGENT, KERNEL, environment, git, is_running, logged, make_workspace
 
-from agent import upkeep
-from agent.commit import Committer
-from agent.history import History
-from agent.loop import Campaign
+from agent.history.store import History
+from agent.library import verify
+from agent.loop.campaign import Campaign
 from agent.proposers.base import Proposal
+from agent.vcs.commit import Committer
 from evaluator import candidate_from
 
 # Starting the real evaluator takes seconds, so the suite kills few whole commands. It kills more commits.
@@ -27,7 +27,7 @@ COMMIT_KILLS = int(os.environ.get("KERNELYARD_TEST_KILLS", "24"))
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.baselines.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
     return make_workspace(tmp_path / "acme")
 
 
@@ -47,7 +47,7 @@ def assert_committed(workspace):
         each.folder for each in iterations
     ]
     assert (workspace.root / "history/twice/LOG.md").read_text().count("\n    iter-") == len(iterations)
-    assert not upkeep.verify_files(workspace, workspace.op("twice")).failed
+    assert not verify.verify_files(workspace, workspace.op("twice")).failed
     git(workspace.root, "fsck", "--strict")
     return iterations
 

@@ -5,12 +5,12 @@ import torch
 from test_library import OPS, ROOT, anywhere, entry
 
 from evaluator import read_op
-from evaluator.cases import Case, small
+from evaluator.judge.compare import compare
+from evaluator.judge.oracle import Oracle
+from evaluator.runner import fences
 from evaluator.runtime.results import as_list
-from evaluator.worker import fences
-from evaluator.worker.compare import compare
-from evaluator.worker.inputs import arguments
-from evaluator.worker.oracle import Oracle
+from evaluator.shared.inputs import arguments
+from evaluator.spec.cases import Case, small
 
 
 @anywhere

@@ -8,12 +8,13 @@ import pytest
 from scripted_executor import ScriptedExecutor, costing
 from workspaces import KERNEL, agent, git, make_workspace
 
-from agent import merges, settling, upkeep
-from agent.history import History
-from agent.loop import Campaign
+from agent.history.store import History
+from agent.library import settling, verify
+from agent.library.routes import current_routes
+from agent.loop import waiting
+from agent.loop.campaign import Campaign
 from agent.proposers.base import Proposal
 from agent.proposers.tuner import Tuner
-from agent.routes import current_routes
 from agent.workspace import find_workspace
 from evaluator import InputError, candidate_from
 
@@ -38,7 +39,7 @@ def pull(ours, theirs):
 
 @pytest.fixture
 def clones(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.baselines.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
     submit(ours := make_workspace(tmp_path / "ours"), 6)
     git(tmp_path, "clone", "ours", "theirs")
     return ours, find_workspace(tmp_path / "theirs")
@@ -59,7 +60,7 @@ def test_no_iteration_is_lost_and_each_sides_best_takes_its_routes(clones):
     assert {path.name: path.read_text() for path in history.paths()} == records and len(records) == 6
     assert all(history.candidate(each) for each in history.entries()) and not git(ours.root, "status", "--porcelain")
     assert (ours.root / "history/twice/LOG.md").read_text().count("\n    iter-") == 6
-    assert not upkeep.verify_files(ours, ours.op("twice")).failed
+    assert not verify.verify_files(ours, ours.op("twice")).failed
     choices = agent(ours.root, "show", "--op", "twice", "3", expect=2).stderr.split("give ")[1].split(" or ")
     assert "WIN" in agent(ours.root, "show", "--op", "twice", choices[0]).stdout
 
@@ -68,7 +69,7 @@ def test_no_iteration_is_lost_and_each_sides_best_takes_its_routes(clones):
     assert (settled.iter, settled.verdict, settled.parent, settled.over) == (5, "WIN", 3, ["iter-4"])
     routes = current_routes(ours, op := ours.op("twice"), "sm_90")
     assert [routes.champion(op.spec, point) for point in op.spec.points] == ["iter-5", "iter-5", "iter-4"]
-    assert not merges.contenders(history)
+    assert not waiting.contenders(history)
 
 
 def test_older_records_that_share_a_name_are_both_kept(clones):
@@ -117,7 +118,7 @@ def test_export_takes_the_champion_among_iterations_of_one_number(clones, tmp_pa
 
 def test_revert_tells_apart_wins_of_one_number(clones):
     def revert(to=None):
-        routes = upkeep.revert(ours, ours.op("twice"), "sm_90", to, "why", "test").routes
+        routes = revert.revert(ours, ours.op("twice"), "sm_90", to, "why", "test").routes
         return [kernel.source_hash for kernel in routes.kernels.values()]
 
     ours, theirs = clones

@@ -13,9 +13,9 @@ from scripted_executor import ScriptedExecutor, costing
 from torch import nn
 from workspaces import agent, make_workspace
 
-from agent import profiles
-from agent.drafts import write
-from agent.loop import Campaign
+from agent.authoring import profiles
+from agent.formats.drafts import write
+from agent.loop.campaign import Campaign
 from agent.proposers.base import from_sources
 from evaluator import InputError, candidate_from
 
@@ -149,12 +149,12 @@ class Counting(small_model.Norm):
         return super().forward(x)
 
 
-class Asking(small_model.Norm):
+class JudgeClient(small_model.Norm):
     def forward(self, x):
         return x if isinstance(x, torch.Tensor) else super().forward(x)
 
 
-@pytest.mark.parametrize("module", [Counting(32), Asking(32), small_model.Norm(64), nn.LayerNorm(32)])
+@pytest.mark.parametrize("module", [Counting(32), JudgeClient(32), small_model.Norm(64), nn.LayerNorm(32)])
 def test_what_a_trace_would_get_wrong_or_the_op_does_not_do_is_left_alone(promoted, module):
     with pytest.raises(ValueError, match="no module of the model"):
         promoted["norm"].swap(nn.Sequential(module))

@@ -9,20 +9,20 @@ import pytest
 from scripted_executor import ScriptedExecutor, costing
 from workspaces import KERNEL, ROOT, agent, git, logged, make_workspace
 
-from agent import upkeep
-from agent.context import gather
-from agent.history import History
-from agent.loop import Campaign
-from agent.prompt import render, template_folders
+from agent.history.store import History
+from agent.library import verify
+from agent.library.routes import all_routes, current_routes
+from agent.loop.campaign import Campaign
+from agent.loop.gather import gather
+from agent.prompt.rendering import render, template_folders
 from agent.proposers.base import Proposal, from_sources
 from agent.proposers.tuner import Tuner
-from agent.routes import all_routes, current_routes
 from evaluator import InputError, candidate_from
 
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.baselines.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
     return make_workspace(tmp_path / "acme")
 
 
@@ -169,7 +169,7 @@ def test_revert_walks_back_through_the_champions(workspace):
     assert "nothing to revert" in agent(workspace.root, "revert", "--op", "twice", "--reason", "x", expect=2).stderr
     agent(workspace.root, "revert", "--op", "twice", "--arch", "sm_90", "--to", "3", "--reason", "it was not")
     assert route(workspace, 64) == "iter-3"
-    assert not upkeep.verify_files(workspace, workspace.op("twice")).failed
+    assert not verify.verify_files(workspace, workspace.op("twice")).failed
 
 
 @pytest.mark.parametrize("name", ["__init__.py", "routes.json", "_runtime/launch.py", "0001-*/kernel.py"])
@@ -178,11 +178,11 @@ def test_a_hand_edit_is_noticed_kept_and_restored(workspace, name):
     (path,) = workspace.kernels("twice").glob(name)
     path.write_text(path.read_text().replace("4096", "4097") + "\n")
     op = workspace.op("twice")
-    assert path.name in upkeep.verify_files(workspace, op).reason
+    assert path.name in verify.verify_files(workspace, op).reason
     with pytest.raises(InputError, match="would overwrite"):
         submit(workspace, 4)
-    upkeep.restore(workspace, op)
-    assert not upkeep.verify_files(workspace, op).failed
+    verify.restore(workspace, op)
+    assert not verify.verify_files(workspace, op).failed
 
 
 def test_verify_judges_the_promoted_kernel_again(workspace, warm_agent):
@@ -194,7 +194,7 @@ def test_verify_judges_the_promoted_kernel_again(workspace, warm_agent):
 
 def test_verify_notices_a_limit_that_is_not_guarded(workspace):
     submit(workspace, 5)
-    findings = upkeep.verify(workspace, workspace.op("twice"), ScriptedExecutor(limits=["aligned"]))
+    findings = verify.verify(workspace, workspace.op("twice"), ScriptedExecutor(limits=["aligned"]))
     assert [each.status for each in findings] == ["passed", "unguarded"]
 
 

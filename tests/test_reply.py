@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agent.reply import MAX_REPLY_BYTES, Reply, ReplyError, parse_reply
+from agent.proposers.reply import MAX_REPLY_BYTES, Reply, ReplyError, parse_reply
 
 TRITON = "import triton\n\n\n@triton.jit\ndef add(x):\n    pass\n\n\ndef run(x):\n    return x\n"
 DRAFT = "def run(x):\n    return None\n"

@@ -8,11 +8,11 @@ from playwright.sync_api import sync_playwright
 from scripted_executor import ScriptedExecutor, costing
 from workspaces import KERNEL, agent, git, logged, make_workspace
 
-from agent import pages
-from agent.history import History
-from agent.loop import Campaign
+from agent.history import pages
+from agent.history.record import Tokens
+from agent.history.store import History
+from agent.loop.campaign import Campaign
 from agent.proposers.base import Proposal
-from agent.record import Tokens
 from agent.workspace import Workspace
 from evaluator import candidate_from
 
@@ -29,7 +29,7 @@ def workspace(tmp_path_factory):
         return "# takes 7" in job.candidate.files["kernel.py"] and {"status": "wrong", "reason": HOSTILE}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("agent.baselines.cache_folder", lambda: made.root.parent)
+        patch.setattr("agent.judging.baselines.cache_folder", lambda: made.root.parent)
         for number, cost in enumerate([5, 9, 7, "4 if n < 9999 else 5", 3]):
             executor = ScriptedExecutor(arch="sm_100" if number == 4 else "sm_90", on_job=rejects)
             executor.card.gpu = "Newer" if number == 4 else "Older"
@@ -61,7 +61,7 @@ def test_the_log_is_a_line_for_each_iteration_and_filters(workspace):
 
 
 def test_the_index_is_only_a_cache(workspace, tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.index.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("agent.history.index.cache_folder", lambda: tmp_path)
     listed = History(workspace, "twice").entries()
     assert (
         listed == [each.listed for each in History(workspace, "twice").all()] == History(workspace, "twice").entries()

@@ -8,13 +8,13 @@ from scripted_executor import ScriptedExecutor, costing
 from workspaces import KERNEL, make_workspace, reply
 
 from agent.commands.campaign import prompt as print_prompt
-from agent.limits import Limits
-from agent.loop import Campaign
-from agent.prompt import render, template_folders, tokens_in
+from agent.loop.campaign import Campaign
+from agent.loop.limits import Limits
+from agent.loop.search import Search
+from agent.prompt.rendering import render, template_folders, tokens_in
 from agent.proposers.base import from_reply
 from agent.proposers.completion import Completion
 from agent.proposers.model import Model
-from agent.search import Search
 from agent.workspace import Prices, Workspace
 from evaluator import Counters, InputError, Machine, MachineError
 
@@ -23,7 +23,7 @@ PLAIN = KERNEL.replace('KNOBS = {"BLOCK": [256, 512, 1024]}\n', "")
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.baselines.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
     made = make_workspace(tmp_path / "acme")
     (made.root / "ops/twice/start/plain.py").unlink()
     return Workspace(made.root, made.settings.model_copy(update={"prices": Prices(input=1000, output=2000)}))
@@ -60,7 +60,7 @@ def test_the_prompt_command_prints_what_the_loop_sends_on_a_gpu(workspace, monke
     executor.card.versions = {"triton": importlib.metadata.version("triton")}
     written = {"generated": "    triton_doubling.run(x)"}
     monkeypatch.setattr(executor, "race", lambda race: raced(executor, race).model_copy(update=written))
-    monkeypatch.setattr("agent.commands.campaign.glance", lambda _: Machine(gpu="Scripted", arch="sm_90"))
+    monkeypatch.setattr("agent.commands.campaign.detect_machine", lambda _: Machine(gpu="Scripted", arch="sm_90"))
     monkeypatch.chdir(workspace.root)
     replies = Replies(5, 4, before=lambda number: print_prompt("twice"))
     assert len(list(search(workspace, replies, executor=executor, iters=2))) == 2

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import psutil
 
-from agent.scaffold import init
+from agent.authoring.scaffold import init
 from agent.workspace import find_workspace
 
 ROOT = Path(__file__).parent.parent
-AGENT = [sys.executable, "-c", f"import sys; sys.path.append({str(ROOT)!r}); from agent.cli import main; main()"]
+AGENT = [
+    sys.executable,
+    "-c",
+    f"import sys; sys.path.append({str(ROOT)!r}); from agent.commands.cli import main; main()",
+]
 
 SPEC = """
 description = "Twice the input."

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agent import logbook
 from agent.commands.shared import Aim, Card, Lang, OpName, Paths, Ray, evaluator_for, workspace_for
-from agent.history import History
-from agent.record import Iteration
-from agent.routes import current_routes
-from agent.terminal import Progress, show, tell
+from agent.commands.terminal import Progress, show, tell
+from agent.history import logbook
+from agent.history.record import Iteration
+from agent.history.store import History
+from agent.library.routes import current_routes
 from agent.workspace import Workspace, find_workspace
-from evaluator import InputError, Machine, MachineError, Op, Unjudged, glance
+from evaluator import InputError, Machine, MachineError, Op, Unjudged, detect_machine
 
 if TYPE_CHECKING:
     from agent.proposers.base import Proposer
@@ -54,10 +54,10 @@ def iterate(
     gpu: Card = None,
 ) -> None:
     """Propose, judge, log and promote. Run again, it goes on from the history."""
-    from agent.limits import Limits
-    from agent.loop import Campaign
+    from agent.loop.campaign import Campaign
+    from agent.loop.limits import Limits
+    from agent.loop.search import Search
     from agent.proposers.tuner import Tuner
-    from agent.search import Search
 
     workspace = workspace_for(objective)
     ops, settings = chosen_ops(workspace, op, every), workspace.settings
@@ -93,7 +93,7 @@ def chosen_ops(workspace: Workspace, op: str | None, every: bool) -> list[Op]:
         raise InputError("give --op OP, or --all for every op")
     ops = []
     for name in workspace.op_names() if op is None else [op]:
-        with contextlib.suppress(*[Unjudged] * every):
+        with contextlib.suppress(*([Unjudged] if every else [])):
             ops.append(workspace.op(name))
     if not ops:
         raise InputError("this workspace has no op that can be judged; `agent add` makes one")
@@ -104,7 +104,7 @@ def proposer_for(
     workspace: Workspace, model: str | None, base_url: str | None, command: str | None, progress: Progress
 ) -> "Proposer":
     """Either flag overrides both settings."""
-    from agent.prompt import template_folders
+    from agent.prompt.rendering import template_folders
     from agent.proposers.model import Model
     from agent.proposers.tuner import Tuner
 
@@ -128,7 +128,7 @@ def proposer_for(
 
 
 def report(progress: Progress, iteration: Iteration, named: bool = False) -> Iteration:
-    progress.show(f"{iteration.op}\n" * named + logbook.summary(iteration), iteration.verdict)
+    progress.show((f"{iteration.op}\n" if named else "") + logbook.summary(iteration), iteration.verdict)
     if iteration.verdict == "UNTIMED" and iteration.evaluation:
         for each in iteration.evaluation.compiled:
             progress.show(f"         {each.usage}")
@@ -136,7 +136,7 @@ def report(progress: Progress, iteration: Iteration, named: bool = False) -> Ite
 
 
 def closing(workspace: Workspace, op: Op, machine: Machine, done: list[Iteration]) -> str:
-    text = f"{len(done)} iteration{'s' * (len(done) != 1)} committed to history/{op.name}/."
+    text = f"{logbook.counted(len(done), 'iteration')} committed to history/{op.name}/."
     if not machine.gpu and any(each.verdict == "UNTIMED" for each in done):
         return f"{text} The next `agent iterate` on a GPU times what is waiting."
     if champions := current_routes(workspace, op, machine.arch).kernels:
@@ -146,11 +146,11 @@ def closing(workspace: Workspace, op: Op, machine: Machine, done: list[Iteration
 
 def prompt(op: OpName, lang: Lang = None, hint: Hint = "") -> None:
     """Print the prompt that the loop would send next."""
-    from agent.context import gather
-    from agent.prompt import render, template_folders
+    from agent.loop.gather import gather
+    from agent.prompt.rendering import render, template_folders
 
     workspace = find_workspace()
-    machine = glance(workspace.settings.target)
+    machine = detect_machine(workspace.settings.target)
     context = gather(workspace, workspace.op(op), History(workspace, op), machine, lang and lang.value)
     machine = machine.model_copy(update={"versions": {"triton": importlib.metadata.version("triton")}})
     context = dataclasses.replace(context, machine=machine, hint=hint)
@@ -167,9 +167,9 @@ def submit(
     again: Annotated[bool, typer.Option("--again", help="Evaluate it even if it has been seen.")] = False,
 ) -> None:
     """Make an iteration of each path: judged, logged and promoted like any other."""
-    from agent.loop import Campaign
+    from agent.formats.submissions import read_proposal
+    from agent.loop.campaign import Campaign
     from agent.proposers.tuner import grid
-    from agent.submissions import read_proposal
 
     workspace = workspace_for(objective)
     the_op, done = workspace.op(op), []
@@ -188,7 +188,7 @@ def submit(
 def mcp() -> None:
     """Serve the workspace to a coding agent, over MCP on standard input and output."""
     try:
-        from agent.server import serve
+        from agent.commands.server import serve
     except ImportError as error:
         raise MachineError(f"this needs the MCP SDK, version 2 ({error}): pip install 'kernelyard[mcp]'") from None
     serve(find_workspace().root)

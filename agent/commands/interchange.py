@@ -9,20 +9,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agent.commands.shared import AsJson, SomeOps, evaluator_for
-from agent.history import History
-from agent.routes import all_routes
-from agent.terminal import show, tell
+from agent.commands.terminal import show, tell
+from agent.history.logbook import counted
+from agent.history.store import History
+from agent.library.routes import all_routes
 from agent.workspace import Workspace, find_workspace
-from evaluator import Asking, InputError, identifier
+from evaluator import InputError, JudgeClient, identifier
 
 if TYPE_CHECKING:
-    from agent.drafts import Added
+    from agent.formats.drafts import Added
     from agent.formats.sets import Source
 
 TARGET = "FILE.py::FUNCTION, PROFILE.json::ROW, a definition, a problem's file or folder, or a whole data set."
 
 
 class Format(StrEnum):
+    """The choices of `--format`."""
+
     flashinfer = "flashinfer"
     kernelbench = "kernelbench"
 
@@ -58,11 +61,11 @@ def add(
         ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common())
         + ". The files are yours to commit."
     )
-    raise typer.Exit(2 * bool(outcomes.keys() - {"added", "untested", "unjudged"}))
+    raise typer.Exit(2 if outcomes.keys() - {"added", "untested", "unjudged"} else 0)
 
 
 def sources_in(target: str, examples: list[str], fit: bool) -> list["Source"]:
-    from agent import add, profiles
+    from agent.authoring import functions, profiles
     from agent.formats.sets import Source, sources
 
     path, _, part = target.rpartition("::")
@@ -70,17 +73,17 @@ def sources_in(target: str, examples: list[str], fit: bool) -> list["Source"]:
         row = profiles.read_row(Path(path), part)
         return [Source(Path(path), profiles.row_name(row), lambda name, executor: profiles.op_of(name, row, executor))]
     if path or examples:
-        given = add.read_examples(target, examples)
-        return [Source(Path(path), given.function, lambda name, executor: add.make_op(name, given, executor))]
+        given = functions.read_examples(target, examples)
+        return [Source(Path(path), given.function, lambda name, executor: functions.make_op(name, given, executor))]
     return sources(Path(target), fit)
 
 
 class Exists(InputError):
-    pass
+    """An op of that name is already in the workspace."""
 
 
-def add_one(workspace: Workspace, source: "Source", name: str, replace: bool, executor: Asking) -> "Added":
-    from agent.drafts import write
+def add_one(workspace: Workspace, source: "Source", name: str, replace: bool, executor: JudgeClient) -> "Added":
+    from agent.formats.drafts import write
 
     try:
         folder = workspace.root / "ops" / identifier(name)
@@ -109,7 +112,7 @@ def outcome_of(added: "Added") -> tuple[str, str]:
 
 def explain(added: "Added", outcome: str, why: str) -> None:
     name, lines = added.op.name, added.op.spec_text.splitlines()
-    show("\n".join(lines[:60] + ["..."] * (len(lines) > 60)))
+    show("\n".join(lines[:60] + (["..."] if len(lines) > 60 else [])))
     show("\n".join([f"\nWrote ops/{name}/spec.toml and reference.py: yours to edit and commit.", *added.notes]))
     if outcome in ("failed", "weak"):
         raise InputError(why)
@@ -126,12 +129,13 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Run a script, and rank its modules and chains of operations by the time that a kernel could save."""
-    from agent import profiles
+    from agent.authoring import profiles
+    from agent.report import tables
 
     found = profiles.run_script(script, arguments or [], out)
     if as_json:
         return show("\n".join(row.model_dump_json(exclude={"code", "usages"}) for row in found.rows))
-    show(profiles.page(found, top))
+    show(tables.profile_page(found, top))
     return show(f"Next: agent add {out}::ROW --name NAME")
 
 
@@ -168,7 +172,7 @@ def export(
                 raise InputError(f"{the_op.name} has no promoted kernel; choose an iteration with --iter")
             else:
                 for each, source in kernels:
-                    twin = f"_{each.source_hash}" * (len(history.numbered(each.iter)) > 1)
+                    twin = f"_{each.source_hash}" if len(history.numbered(each.iter)) > 1 else ""
                     files[f"{the_op.name}_iter_{each.iter}{twin}.py"] = to_model_new(source, the_op).encode()
     changed = [name for name, data in files.items() if (out / name).exists() and (out / name).read_bytes() != data]
     if changed and not replace:
@@ -176,4 +180,4 @@ def export(
     for name, data in files.items():
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         (out / name).write_bytes(data)
-    show(f"Wrote {len(files)} file{'s' * (len(files) != 1)} to {out}.")
+    show(f"Wrote {counted(len(files), 'file')} to {out}.")

@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 
 import typer
 
-from agent import views
 from agent.commands.shared import AsJson, Card, OpName, Paths, Ray, evaluator_for
-from agent.history import History
-from agent.jobs import Jobs, in_turn, replay
-from agent.routes import current_routes
-from agent.terminal import show, table
+from agent.commands.terminal import show
+from agent.history.store import History
+from agent.judging.jobs import Jobs, in_turn, replay
+from agent.library.routes import current_routes
+from agent.report import tables
+from agent.report.tables import table
 from agent.workspace import Settings, Workspace, find_workspace
 from evaluator import PROTECTIONS, Evaluation, InputError
 
@@ -34,7 +35,7 @@ def evaluate(
     gpu: Card = None,
 ) -> None:
     """Judge candidates, and write nothing in the workspace."""
-    from agent.submissions import read_proposal
+    from agent.formats.submissions import read_proposal
 
     workspace = find_workspace()
     the_op = workspace.op(op)
@@ -65,7 +66,7 @@ def as_line(path: Path, evaluation: Evaluation) -> str:
 
 
 def as_text(path: Path, evaluation: Evaluation) -> str:
-    lines = [*evaluation.reason.splitlines(), *views.evaluation_lines(evaluation, {})]
+    lines = [*evaluation.reason.splitlines(), *tables.evaluation_lines(evaluation, {})]
     untimed = ", not timed" if evaluation.status == "passed" and not evaluation.timed else ""
     return f"{evaluation.status}{untimed}: {path}\n" + textwrap.indent("\n".join(lines), "  ")
 
@@ -98,4 +99,4 @@ def doctor(as_json: AsJson = False) -> None:
         ],
         *([name, "on" if name in setup.protections else "OFF: this system does not allow it"] for name in PROTECTIONS),
     ]
-    return show(table(["machine", views.machine_line(setup.machine)], rows, left=2))
+    return show(table(["machine", tables.machine_line(setup.machine)], rows, left=2))

@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from agent import logbook, views
 from agent.commands.shared import AsJson, Card, OpName, Ray, SomeOps, evaluator_for
-from agent.history import History
-from agent.jobs import side_by_side
-from agent.terminal import show, tell
+from agent.commands.terminal import show, tell
+from agent.history import logbook
+from agent.history.store import History
+from agent.judging.jobs import side_by_side
+from agent.report import tables
 from agent.workspace import Workspace, find_workspace
-from evaluator import Candidate, InputError, Op, glance, read_candidate
+from evaluator import Candidate, InputError, Op, detect_machine, read_candidate
 
 
 def promoted_ops(workspace: Workspace, names: list[str] | None) -> list[Op]:
@@ -42,7 +43,7 @@ def bench(
     gpu: Card = None,
 ) -> None:
     """Time the promoted kernels beside PyTorch, torch.compile and other rivals."""
-    from agent.bench import bench
+    from agent.library.bench import bench
 
     workspace = find_workspace()
     ops = promoted_ops(workspace, op)
@@ -51,7 +52,7 @@ def bench(
     rivals = given_rivals(ops, against or [])
     with evaluator_for(workspace, "bench", ray, gpu, every=len(ops) > 1 or bool(gpu)) as (executor, progress):
         for result in side_by_side(executor, lambda each: bench(workspace, each, rivals[each.name], executor), ops):
-            progress.show(result.model_dump_json() if as_json else views.bench_page(result) + "\n")
+            progress.show(result.model_dump_json() if as_json else tables.bench_page(result) + "\n")
 
 
 def verify(
@@ -62,25 +63,27 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Judge the promoted kernels again, and look for edits. Exits 1 on a failure."""
-    from agent import upkeep
+    from agent.library.verify import has_promotions
+    from agent.library.verify import restore as restore_op
+    from agent.library.verify import verify as verify_op
 
     workspace = find_workspace()
-    ops = [workspace.op(name) for name in op or workspace.op_names() if op or upkeep.has_promotions(workspace, name)]
+    ops = [workspace.op(name) for name in op or workspace.op_names() if op or has_promotions(workspace, name)]
     if not ops:
         tell("Nothing is promoted yet, so there is nothing to verify.")
         return
     if restore:
         for each in ops:
-            upkeep.restore(workspace, each)
+            restore_op(workspace, each)
             show(f"kernels/{each.name} is as the history says.")
         return
     failed = False
     with evaluator_for(workspace, "verify") as (executor, progress):
         for each in ops:
             progress.subject = each.name
-            for found in upkeep.verify(workspace, each, executor):
+            for found in verify_op(workspace, each, executor):
                 failed |= found.failed
-                text = f"{found.status:<10} {found.op} {found.subject}" + f": {found.reason}" * bool(found.reason)
+                text = f"{found.status:<10} {found.op} {found.subject}" + (f": {found.reason}" if found.reason else "")
                 progress.show(
                     json.dumps(dataclasses.asdict(found)) if as_json else text, None if as_json else found.status
                 )
@@ -97,30 +100,31 @@ def revert(
     author: Annotated[str, typer.Option(help="Who decided it.")] = "user",
 ) -> None:
     """Restore an earlier champion, as a new iteration."""
-    from agent import upkeep
+    from agent.library.revert import revert
 
     workspace = find_workspace()
-    arch = arch or glance(workspace.settings.target).arch
-    iteration = upkeep.revert(workspace, workspace.op(op), arch, to, *map(logbook.printable, (reason, author)))
+    arch = arch or detect_machine(workspace.settings.target).arch
+    iteration = revert(workspace, workspace.op(op), arch, to, *map(logbook.printable, (reason, author)))
     show(logbook.summary(iteration), iteration.verdict)
 
 
 def settle(ray: Ray = None, gpu: Card = None) -> None:
     """After or during a git merge: write the logs and kernels again, and measure the two sides' champions."""
-    from agent import merges, settling
-    from agent.loop import Campaign
+    from agent.library import settling
+    from agent.loop import waiting
+    from agent.loop.campaign import Campaign
 
     workspace = find_workspace()
     show(settling.render_again(workspace))
     histories = [History(workspace, op) for op in workspace.op_names()]
-    open_ops = [history.op for history in histories if merges.contenders(history)]
-    if open_ops and (ray or glance(workspace.settings.target).gpu):
+    open_ops = [history.op for history in histories if waiting.contenders(history)]
+    if open_ops and (ray or detect_machine(workspace.settings.target).gpu):
         with evaluator_for(workspace, "settle", ray, gpu, every=bool(gpu)) as (executor, progress):
             machine = executor.machine()
             for op in open_ops if machine.gpu else ():
                 campaign = Campaign(workspace, workspace.op(op), executor, progress)
-                for iteration in map(campaign.run, merges.contenders(campaign.history, machine.arch)):
+                for iteration in map(campaign.run, waiting.contenders(campaign.history, machine.arch)):
                     progress.show(f"{op}\n{logbook.summary(iteration)}", iteration.verdict)
     for history in histories:
-        if waiting := merges.contenders(history):
-            show(f"{history.op}: {len(waiting)} of the other side's kernels wait for `agent settle` on their GPU.")
+        if theirs := waiting.contenders(history):
+            show(f"{history.op}: {len(theirs)} of the other side's kernels wait for `agent settle` on their GPU.")

@@ -11,11 +11,12 @@ from typing import Annotated
 
 import typer
 
-from agent import logbook, views
-from agent.changes import unified_diff
 from agent.commands.shared import AsJson, OpName, SomeOps
-from agent.history import History
-from agent.terminal import show
+from agent.commands.terminal import show
+from agent.history import logbook
+from agent.history.changes import unified_diff
+from agent.history.store import History
+from agent.report import tables
 from agent.workspace import Workspace, find_workspace
 from evaluator import InputError
 
@@ -24,6 +25,8 @@ INDEXED = {"tools", "swept", "rerouted"}
 
 
 class Verdict(StrEnum):
+    """The choices of `--verdict`."""
+
     WIN = "WIN"
     FLAT = "FLAT"
     LOST = "LOST"
@@ -72,10 +75,10 @@ def log(
         show("No iteration matches." if every else f"No iterations yet. Start with `agent iterate --op {op or 'OP'}`.")
     elif long:
         for each in entries:
-            outdated = f"\n         {logbook.OUTDATED}" * (each.spec_hash != specs.get(each.op))
-            show(f"{each.op}\n" * (not op) + logbook.summary(each) + outdated, each.verdict)
+            outdated = f"\n         {logbook.OUTDATED}" if each.spec_hash != specs.get(each.op) else ""
+            show(("" if op else f"{each.op}\n") + logbook.summary(each) + outdated, each.verdict)
     else:
-        show(views.log_table(entries, specs))
+        show(tables.log_table(entries, specs))
 
 
 def show_iteration(
@@ -85,7 +88,9 @@ def show_iteration(
 ) -> None:
     """Show one iteration, workload by workload. The default is the latest."""
     found = history_of(op).named(iteration)
-    page = views.iteration_page(found) + f"\n\n{logbook.OUTDATED}" * (found.spec_hash != spec_now(find_workspace(), op))
+    page = tables.iteration_page(found) + (
+        f"\n\n{logbook.OUTDATED}" if found.spec_hash != spec_now(find_workspace(), op) else ""
+    )
     show(found.model_dump_json() if as_json else page, None if as_json else found.verdict)
 
 

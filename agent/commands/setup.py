@@ -8,16 +8,17 @@ from typing import Annotated, Any
 import typer
 
 from agent.commands.shared import AsJson
-from agent.history import History
-from agent.routes import all_routes
-from agent.terminal import show, table, tell
+from agent.commands.terminal import show, tell
+from agent.history.store import History
+from agent.library.routes import all_routes
+from agent.report.tables import table
 from agent.workspace import find_workspace
 from evaluator import InputError, Unjudged
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")]) -> None:
     """Make a workspace: a git repository with the stock ops."""
-    from agent.scaffold import init
+    from agent.authoring.scaffold import init
 
     package = init(folder)
     show(f"Made a workspace in {folder}. Its kernels install as `{package}`.")
@@ -50,4 +51,4 @@ def ops(as_json: AsJson = False) -> None:
     for name, why in unjudged.items():
         facts = {"op": name, "description": "", "args": [], "workloads": 0, "iterations": 0, "champions": {}}
         show(json.dumps(facts | {"unjudged": why}) if as_json else f"{name} can't be judged yet: {why}")
-    raise typer.Exit(2 * broken)
+    raise typer.Exit(2 if broken else 0)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from agent.terminal import Progress, tell
+from agent.commands.terminal import Progress, tell
 from agent.workspace import Workspace, find_workspace
-from evaluator import Asking, LocalExecutor, local_cards, on_ray
+from evaluator import JudgeClient, LocalExecutor, local_cards, on_ray
 
 
 class Language(StrEnum):
@@ -19,6 +19,8 @@ class Language(StrEnum):
 
 
 class Objective(StrEnum):
+    """The choices of `--objective`."""
+
     gpu = "gpu"
     eager = "eager"
 
@@ -44,7 +46,7 @@ def workspace_for(objective: Objective | None) -> Workspace:
 @contextlib.contextmanager
 def evaluator_for(
     workspace: Workspace, subject: str, ray: str | None = None, gpu: str | None = None, every: bool = False
-) -> Iterator[tuple[Asking, Progress]]:
+) -> Iterator[tuple[JudgeClient, Progress]]:
     """With `every`, on all of this machine's cards, or of the cluster's."""
     target, hidden = workspace.settings.target, [workspace.root]
     with Progress(subject) as progress:

@@ -14,6 +14,8 @@ class Unavailable(Exception):
 
 
 class Blobs:
+    """Finds and collects the blobs that one op's workloads name."""
+
     def __init__(self, roots: list[Path]) -> None:
         self.roots = roots
         self.files: dict[str, bytes] = {}

@@ -56,7 +56,7 @@ def relative(path: str, text: str, homes: dict[str, tuple[str, ...]]) -> str:
         return [*homes[parts[0]], *parts] if parts[0] in homes else None
 
     def taking(parts: list[str], name: str | None) -> str:
-        return f"from {dots}{'.'.join(parts[:-1])} import {parts[-1]}" + f" as {name}" * bool(name)
+        return f"from {dots}{'.'.join(parts[:-1])} import {parts[-1]}" + (f" as {name}" if name else "")
 
     def statements(each: ast.alias) -> list[str]:
         if not (parts := place(each.name)):

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent.drafts import Draft, summary
-from agent.excerpt import defined
 from agent.formats.blobs import Blobs, Unavailable
+from agent.formats.drafts import Draft, summary
+from agent.formats.excerpt import defined
 from agent.formats.schema import Definition, Workload
 from agent.templating import render_template
 from evaluator import ITEM_BYTES, InputError, value
@@ -27,6 +27,8 @@ RANGES = {
 
 @dataclass
 class Axes:
+    """A definition's axes, sorted by how a spec says them."""
+
     fixed: dict[str, int]
     free: dict[str, dict[str, int]]
     derived: dict[str, str]  # expressions in the others

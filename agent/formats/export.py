@@ -9,9 +9,9 @@ from typing import Any
 
 from agent.formats.bundles import as_package, with_helpers
 from agent.formats.solutions import ADAPTER
-from agent.knobs import constants, literal
-from agent.record import Iteration
-from evaluator import BASELINE, Asking, Candidate, InputError, Op, Point, Sample, Sampling, Spec
+from agent.history.record import Iteration
+from agent.judging.knobs import constants, literal
+from evaluator import BASELINE, Candidate, InputError, JudgeClient, Op, Point, Sample, Sampling, Spec
 
 DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int64", "int32", "int16", "int8", "bool")
 SCALARS = {"int": "int64", "float": "float32", "bool": "bool"}
@@ -53,7 +53,7 @@ class Described:
             self.inputs[name] = {"shape": [dim for dim, _ in dims], "dtype": spec.dtype(name, points[0])}
         self.outputs = {}
         for seen in zip(*(sample.results for sample in samples), strict=True):
-            name = seen[0].name + "_out" * (seen[0].name in spec.args)
+            name = seen[0].name + ("_out" if seen[0].name in spec.args else "")
             shapes = [each.shape or [] for each in seen]
             same = [each["shape"] for each in self.inputs.values() if self.sizes(each["shape"]) == shapes]
             columns = enumerate(zip(*shapes, strict=True))
@@ -78,7 +78,7 @@ def dimensions(spec: Spec, dim: str | int, point: Point) -> list[tuple[str, bool
     for sign, word in {"//": "div", "*": "times", "+": "plus", "-": "minus"}.items():
         name = name.replace(sign, f" {word} ")
     words = re.findall(r"\w+", name)
-    return [("_".join(["size"] * words[0].isdecimal() + words), bool(spec.free.keys() & set(words)))]
+    return [("_".join((["size"] if words[0].isdecimal() else []) + words), bool(spec.free.keys() & set(words)))]
 
 
 def definition(name: str, op: Op, described: Described) -> dict[str, Any]:
@@ -144,7 +144,7 @@ def evaluations(iteration: Iteration) -> Iterator[tuple[str, dict[str, Any]]]:
             )
 
 
-def data_set(op: Op, kernels: list[tuple[Iteration, Candidate]], executor: Asking) -> Files:
+def data_set(op: Op, kernels: list[tuple[Iteration, Candidate]], executor: JudgeClient) -> Files:
     """By path below the data set's folder."""
     spec, files = op.spec, {}
     for name, points in variants(op).items():

@@ -13,7 +13,10 @@ MAX_BYTES = 10**8
 
 
 class Lenient(BaseModel):
-    """Keys may be in any letter case. Unknown keys, and null where there is a default, are passed over."""
+    """A model whose keys may be in any letter case.
+
+    Unknown keys, and null where there is a default, are passed over.
+    """
 
     @model_validator(mode="before")
     @classmethod

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from agent.drafts import Added, Draft, op_name, summary, tested
-from agent.excerpt import excerpt
 from agent.formats.bundles import with_helpers
-from agent.knobs import constants, literal
+from agent.formats.drafts import Added, Draft, op_name, summary, tested
+from agent.formats.excerpt import excerpt
+from agent.judging.knobs import constants, literal
 from agent.templating import render_template
-from evaluator import Asking, Candidate, InputError, Op, Problem, candidate_from, read_text
+from evaluator import Candidate, InputError, JudgeClient, Op, Problem, candidate_from, read_text
 
 IS_PROBLEM = re.compile(r"^def get_init_inputs\b", re.MULTILINE)
 IS_MODEL_NEW = re.compile(r"^class ModelNew\b", re.MULTILINE)
@@ -23,7 +23,7 @@ def problem_name(path: Path) -> str:
     return op_name(f"{level}_{path.stem}" if re.fullmatch(r"level\d+", level, re.IGNORECASE) else path.stem).rstrip("_")
 
 
-def add_problem(name: str, path: Path, executor: Asking, fit: bool = False) -> Added:
+def add_problem(name: str, path: Path, executor: JudgeClient, fit: bool = False) -> Added:
     source = read_text(path, 10**6, "a problem")
     try:
         body = ast.parse(source).body
@@ -33,7 +33,7 @@ def add_problem(name: str, path: Path, executor: Asking, fit: bool = False) -> A
     weights: dict[str, str] = {}
     for place in study.weights:
         plain = op_name(place) if not place.isidentifier() else place
-        weights[plain + "_weight" * (plain in {*study.inputs, *study.axes, *weights})] = place
+        weights[plain + ("_weight" if plain in {*study.inputs, *study.axes, *weights} else "")] = place
     args = study.inputs | {
         name: study.weights[place].model_dump(include={"shape", "dtype"}) for name, place in weights.items()
     }
@@ -48,7 +48,7 @@ def add_problem(name: str, path: Path, executor: Asking, fit: bool = False) -> A
         "args": args,
         "workloads": [{name: size for name, (_, size) in study.axes.items()}],
     }
-    kept = excerpt(source, {"torch", "Model", *["get_inputs"] * bool(built)})
+    kept = excerpt(source, {"torch", "Model", *(["get_inputs"] if built else [])})
     reference = render_template(
         "problem_reference.py.j2",
         source=re.sub(r"(?m)^def get_inputs\(\)", f"def get_inputs({', '.join(study.axes)})", kept).strip(),

@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from evaluator import Asking, InputError, Op, Sampling, Seen, unlike
+from evaluator import ArgInfo, InputError, JudgeClient, Op, Sampling, distinct_points
 
 
 @dataclass
 class Result:
-    """Python expressions in the arguments."""
+    """One result of an op, with its shape and dtype as Python expressions in the arguments."""
 
     name: str
     shape: str
     dtype: str
 
 
-def results_of(op: Op, executor: Asking) -> list[Result]:
-    spec, points = op.spec, unlike(op.spec)
+def results_of(op: Op, executor: JudgeClient) -> list[Result]:
+    spec, points = op.spec, distinct_points(op.spec)
     samples = executor.sample(Sampling(op=op, points=points))
     shapes = {name: [list(spec.shape(name, point)) for point in points] for name in spec.tensors}
     dtypes = {name: [spec.dtype(name, point) for point in points] for name in spec.tensors}
@@ -27,7 +27,7 @@ def results_of(op: Op, executor: Asking) -> list[Result]:
     }
     sizes |= {name: [point[name] for point in points] for name in spec.args if name in spec.free}
 
-    def result(seen: list[Seen]) -> Result:
+    def result(seen: list[ArgInfo]) -> Result:
         shape, dtype = [each.shape or [] for each in seen], [each.dtype for each in seen]
         whole = [f"{name}.shape" for name in shapes if shapes[name] == shape]
         dims = [] if whole else [next(formulas(list(column), sizes), None) for column in zip(*shape, strict=False)]

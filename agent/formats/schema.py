@@ -17,6 +17,8 @@ def any_dtype(text: str) -> str:
 
 
 class Axis(Lenient):
+    """A definition's axis: constant, variable, or an expression in others."""
+
     type: Annotated[Literal["const", "var", "expr"], Lower]
     value: int | None = Field(default=None, ge=0)
     expression: str | None = None
@@ -29,11 +31,15 @@ class Axis(Lenient):
 
 
 class Tensor(Lenient):
+    """An input or output of a definition."""
+
     shape: list[int | str] | None  # None is a Python scalar
     dtype: Annotated[str, Lower, AfterValidator(any_dtype)]
 
 
 class Definition(Lenient):
+    """An op as FlashInfer Trace defines it."""
+
     name: str = Field(min_length=1)
     op_type: Annotated[str, Lower] = ""
     description: str = ""
@@ -57,6 +63,8 @@ class Definition(Lenient):
 
 
 class Input(Lenient):
+    """Where a workload takes one argument's values from."""
+
     type: Annotated[Literal["random", "scalar", "safetensors", "custom"], Lower]
     value: StrictBool | StrictInt | StrictFloat | None = None
     path: str = ""
@@ -72,13 +80,15 @@ class Input(Lenient):
 
 
 class Workload(Lenient):
+    """The sizes and inputs of one call."""
+
     axes: dict[str, Annotated[int, Field(ge=0)]]
     inputs: dict[str, Input] = Field(default_factory=dict)
     tolerance: Any = None
 
 
 class Line(Lenient):
-    """Of a workload file: a trace, or in SOL-ExecBench the bare workload."""
+    """One line of a workload file: a trace, or in SOL-ExecBench the bare workload."""
 
     definition: str | None = None
     workload: Workload
@@ -89,16 +99,22 @@ class Line(Lenient):
 
 
 class Source(Lenient):
+    """One file of a solution."""
+
     path: str
     content: str
 
 
 class Options(Lenient):
+    """A solution's compiler and linker flags."""
+
     cuda_cflags: list[str] = Field(default_factory=list)
     ld_flags: list[str] = Field(default_factory=list)
 
 
 class Build(Lenient):
+    """How a solution is built and called."""
+
     languages: list[Annotated[str, Lower]] = Field(min_length=1)
     entry_point: str = Field(pattern=r"^[^:]+(::[A-Za-z_]\w*)?$")
     destination_passing_style: bool | None = None
@@ -110,6 +126,8 @@ class Build(Lenient):
 
 
 class Solution(Lenient):
+    """A kernel for a definition, with its sources."""
+
     name: str = ""
     definition: str = ""
     author: str = ""

@@ -6,22 +6,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from agent.drafts import Added, op_name, tested
 from agent.formats import kernelbench
 from agent.formats.blobs import Blobs
 from agent.formats.definitions import draft_of
+from agent.formats.drafts import Added, op_name, tested
 from agent.formats.files import checked, found_in, has_key, read_json, read_lines
 from agent.formats.schema import Definition, Input, Line, Workload
-from evaluator import Asking, Examples, InputError, read_text
+from evaluator import Examples, InputError, JudgeClient, read_text
 
 Workloads = list[tuple[str, Workload]]  # each with its file and line
 
 
 @dataclass
 class Source:
+    """A file that an op can be made of, and the function that makes it."""
+
     path: Path
     name: str
-    add: Callable[[str, Asking], Added]
+    add: Callable[[str, JudgeClient], Added]
 
 
 def sources(target: Path, fit: bool = False) -> list[Source]:
@@ -41,7 +43,7 @@ def sources(target: Path, fit: bool = False) -> list[Source]:
     return found + [Source(path, kernelbench.problem_name(path), adding_problem(path, fit)) for path in problems]
 
 
-def adding_problem(path: Path, fit: bool) -> Callable[[str, Asking], Added]:
+def adding_problem(path: Path, fit: bool) -> Callable[[str, JudgeClient], Added]:
     return lambda name, executor: kernelbench.add_problem(name, path, executor, fit)
 
 
@@ -61,7 +63,7 @@ def definition_source(path: Path) -> Source:
     return Source(path, op_name(name), functools.partial(add_definition, path))
 
 
-def add_definition(path: Path, name: str, executor: Asking) -> Added:
+def add_definition(path: Path, name: str, executor: JudgeClient) -> Added:
     definition = checked(Definition, read_json(path), str(path))
     above = path.absolute().parents
     root = next((folder.parent for folder in above if folder.name.lower() == "definitions"), None)
@@ -86,7 +88,7 @@ def workloads_of(definition: Definition, path: Path, root: Path | None) -> Workl
     return [(place, line.workload) for place, line in lines if (line.definition or definition.name).lower() in names]
 
 
-def fill_in_scalars(definition: Definition, path: Path, workloads: Workloads, executor: Asking) -> None:
+def fill_in_scalars(definition: Definition, path: Path, workloads: Workloads, executor: JudgeClient) -> None:
     """SOL-ExecBench's custom inputs include the scalars, which a spec must hold."""
     scalars = [name for name, tensor in definition.inputs.items() if tensor.shape is None]
     for _, workload in workloads if scalars else ():

@@ -1,53 +1,18 @@
 """The seam between the loop and whoever has the ideas."""
 
-from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from pydantic import BaseModel
 
-from agent.record import Entry, Iteration, Purpose, Tokens
-from agent.reply import ReplyError, parse_reply
-from agent.routes import Routes
-from evaluator import Candidate, InputError, Machine, Op, Standings, candidate_from
-
-
-@dataclass(frozen=True)
-class Direction:
-    """What one prompt asks for."""
-
-    purpose: Purpose
-    parent: int | None = None
-    language: str | None = None
-    focus: tuple[str, ...] = ()  # workloads
-    lane: int = 0  # replies that are written at one time each have their own
-
-
-@dataclass(frozen=True)
-class Context:
-    op: Op
-    machine: Machine
-    routes: Routes
-    iterations: list[Iteration]  # those that matter now, whole and oldest first: the latest, and possible parents
-    sources: dict[int, Candidate]  # theirs
-    starts: list[Candidate]
-    language: str | None = None  # that the user asks for
-    objective: str = "gpu"
-    entries: list[Entry] = field(default_factory=list)  # every iteration
-    lessons: list[Entry] = field(default_factory=list)  # from other ops
-    baselines: Standings | None = None
-    generated: str = ""
-    hint: str = ""
-    busy: tuple[Direction, ...] = ()  # what has been asked for, and not yet judged
-    prompt_tokens: int = 16_000
-
-    @property
-    def champions(self) -> list[Iteration]:
-        """Those that hold the most routes first."""
-        held = [route.kernel for route in self.routes.routes]
-        return sorted((each for each in self.iterations if each.name in held), key=lambda each: -held.count(each.name))
+from agent.history.record import Purpose, Tokens
+from agent.prompt.context import Context, Direction
+from agent.proposers.reply import ReplyError, parse_reply
+from evaluator import Candidate, InputError, candidate_from
 
 
 class Proposal(BaseModel):
+    """A candidate with its idea and its origin; or a reply that held none."""
+
     author: str
     candidate: Candidate | None = None
     problem: str | None = None  # why there is no candidate
@@ -71,6 +36,8 @@ class Proposal(BaseModel):
 
 
 class Proposer(Protocol):
+    """The seam for whoever has the ideas: a context in, proposals out."""
+
     def propose(self, context: Context) -> list[Proposal]:
         """An empty list ends the run."""
 

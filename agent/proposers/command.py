@@ -17,6 +17,8 @@ PATIENCE_SECONDS = 1800
 
 
 class Command:
+    """Answers prompts by running a program."""
+
     def __init__(self, command: str, patience: float = PATIENCE_SECONDS) -> None:
         try:
             self.words = shlex.split(command)

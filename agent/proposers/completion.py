@@ -7,6 +7,8 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Completion:
+    """What a model answered, and what that counted."""
+
     prompt: str  # the version that the server accepted
     text: str
     problem: str | None  # why `text` must not be taken for a whole reply
@@ -15,5 +17,7 @@ class Completion:
 
 
 class Completer(Protocol):
+    """Whatever answers a prompt: a model's server, or a program."""
+
     def complete(self, prompts: Iterable[str]) -> Completion:
         """Answer the first of these ever shorter versions of one prompt that fits."""

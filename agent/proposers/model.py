@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
-from agent.direction import direct
-from agent.prompt import prompts, tokens_in
-from agent.proposers.base import Context, Proposal, from_reply
+from agent.history.record import Tokens
+from agent.prompt.context import Context
+from agent.prompt.direction import direct
+from agent.prompt.rendering import prompts, tokens_in
+from agent.proposers.base import Proposal, from_reply
 from agent.proposers.completion import Completer
-from agent.record import Tokens
-from agent.reply import MAX_REPLY_BYTES
+from agent.proposers.reply import MAX_REPLY_BYTES
 
 
 class Model:
+    """The proposer that renders a prompt, and reads a model's reply to it."""
+
     def __init__(self, name: str, chat: Completer, templates: list[Path], kind: str = "model") -> None:
         self.author, self.chat, self.templates = (
             f"{kind}:{Path(name).name if name.startswith('/') else name}",

@@ -5,9 +5,10 @@ import math
 import random
 from collections.abc import Iterator
 
-from agent.knobs import Config, config_of, family, frozen, knobs, spelled
-from agent.proposers.base import Context, Proposal, from_sources
-from agent.record import Iteration, Swept
+from agent.history.record import Iteration, Swept
+from agent.judging.knobs import Config, config_of, family, frozen, knobs, spelled
+from agent.prompt.context import Context, speaks
+from agent.proposers.base import Proposal, from_sources
 from evaluator import Candidate, geometric_mean, won
 
 AUTHOR = "tuner"
@@ -42,6 +43,8 @@ def starting(candidate: Candidate) -> Proposal:
 
 
 class Tuner:
+    """The proposer that needs no model: it sweeps candidates' knobs."""
+
     def propose(self, context: Context) -> list[Proposal]:
         found = self.sweeps(context) if context.machine.gpu else self.untried(context)
         return list(itertools.islice(found, 1))
@@ -108,7 +111,3 @@ def runners_up(sweep: Iteration) -> list[Config]:
         return any(row.speedups[name].low > chosen.speedups[name].high for name in won(row.speedups))
 
     return [row.config for row in sorted(filter(is_ahead, sweep.sweep), key=gain, reverse=True)[:4]]
-
-
-def speaks(candidate: Candidate, language: str | None) -> bool:
-    return language is None or (language == "triton") == (candidate.language == "triton")

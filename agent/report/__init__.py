@@ -1,1 +1,1 @@
-"""`agent report`: the campaigns as one HTML file, with no script and nothing to fetch."""
+"""Results for people: tables for a terminal, and one HTML file with no script and nothing to fetch."""

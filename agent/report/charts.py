@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from agent import logbook
-from agent.record import Entry
-from agent.standing import Row, common_baselines
+from agent.history import logbook
+from agent.history.record import Entry
+from agent.prompt.standing import Row, common_baselines
 
 WIDTH, HEIGHT = 460, 260
 LEFT, RIGHT, TOP, BOTTOM = 46, 448, 26, 222
@@ -14,6 +14,8 @@ LEFT, RIGHT, TOP, BOTTOM = 46, 448, 26, 222
 
 @dataclass
 class Scale:
+    """Maps values to positions along a chart's axis."""
+
     low: float
     high: float
     start: float
@@ -47,6 +49,8 @@ def logarithmic(values: Sequence[float], start: float, end: float) -> Scale:
 
 @dataclass
 class Series:
+    """One named line or set of dots."""
+
     name: str
     style: str
     points: list[tuple[float, float, str]]  # each with what hovering over it shows
@@ -56,6 +60,8 @@ class Series:
 
 @dataclass
 class Chart:
+    """A chart, laid out in pixels for the template."""
+
     title: str
     x_label: str
     x_ticks: list[tuple[float, str]]
@@ -89,7 +95,7 @@ def progress(entries: list[Entry], baselines: dict[str, float]) -> Chart:
             for each in entries
             if each.verdict == verdict
         ]
-        chart.series += [Series(verdict.lower(), verdict, points)] * bool(points)
+        chart.series += [Series(verdict.lower(), verdict, points)] if points else []
     return chart
 
 

@@ -7,7 +7,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer, PythonLexer
 
-from agent.logbook import printable
+from agent.history.logbook import printable
 from evaluator import Candidate
 
 MOST_LINES = 600  # of a file
@@ -26,11 +26,11 @@ def file_diff(name: str, old: str, new: str) -> list[Line]:
     cut, added = (coloured(name, lines) if groups else [] for lines in (before, after))
     lines: list[Line] = []
     for group in groups:
-        lines += [("skip", Markup("…"))] * bool(lines)
+        lines += [("skip", Markup("…"))] if lines else []
         for tag, first, end, new_first, new_end in group:
             lines += [("same" if tag == "equal" else "cut", line) for line in cut[first:end]]
             lines += [("add", line) for line in added[new_first:new_end] if tag != "equal"]
-    return lines[:MOST_LINES] + [("skip", Markup("… `agent diff` has the rest"))] * (len(lines) > MOST_LINES)
+    return lines[:MOST_LINES] + ([("skip", Markup("… `agent diff` has the rest"))] if len(lines) > MOST_LINES else [])
 
 
 def diffs(old: Candidate | None, new: Candidate | None) -> dict[str, list[Line]]:

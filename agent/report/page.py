@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agent import logbook
-from agent.context import gather
-from agent.diagnosis import diagnosis
-from agent.history import History
-from agent.record import Entry, Iteration
+from agent.history import logbook
+from agent.history.record import Entry, Iteration
+from agent.history.store import History
+from agent.loop.gather import gather
+from agent.prompt.diagnosis import diagnosis
+from agent.prompt.standing import Row, closeness, common_baselines, standing
 from agent.report import charts
 from agent.report.diffs import Line, diffs
-from agent.standing import Row, closeness, common_baselines, standing
 from agent.templating import render_template
 from agent.workspace import Workspace
 from evaluator import BASELINE, InputError, Machine, Op
@@ -36,6 +36,8 @@ class Card:
 
 @dataclass
 class Detail:
+    """An iteration that the report shows whole, with its diffs."""
+
     iteration: Iteration
     diffs: dict[str, list[Line]]
     diagnosis: list[str]
@@ -43,6 +45,8 @@ class Detail:
 
 @dataclass
 class Section:
+    """One op's part of the report."""
+
     name: str
     entries: list[Entry]
     description: str = ""
@@ -62,7 +66,9 @@ class Section:
     def spent(self) -> str:
         tokens = sum(each.tokens.total for each in self.entries if each.tokens)
         money = sum(each.cost or 0 for each in self.entries)
-        return ", ".join([f"{tokens:,} tokens"] * bool(tokens) + [f"{money:,.2f} at the set prices"] * bool(money))
+        return ", ".join(
+            ([f"{tokens:,} tokens"] if tokens else []) + ([f"{money:,.2f} at the set prices"] if money else [])
+        )
 
     @property
     def lineage(self) -> list[tuple[int, Entry, int]]:

@@ -68,6 +68,8 @@ def chains(calls: list[Call]) -> list[list[Call]]:
 
 @dataclass
 class Group:
+    """Recorded calls that one kernel could replace."""
+
     frame: Frame
     calls: list[Call]
     integers: list[int] = field(default_factory=list)  # those in `skeleton`, which may be sizes
@@ -132,7 +134,7 @@ class Group:
             return f"slice{self.spelled((item.start, item.stop, item.step), names)}"
         if isinstance(item, tuple | list):
             text = ", ".join(self.spelled(each, names) for each in item)
-            return f"[{text}]" if isinstance(item, list) else f"({text}{',' * (len(item) == 1)})"
+            return f"[{text}]" if isinstance(item, list) else f"({text}{',' if len(item) == 1 else ''})"
         if isinstance(item, torch.device) or item in ("cuda", "cpu"):
             return "{i[0]}.device"
         if isinstance(item, float) and not math.isfinite(item):

@@ -46,6 +46,8 @@ class Frame:
 
 @dataclass(eq=False)
 class Call:
+    """One recorded call of a PyTorch function."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -70,6 +72,8 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 class Recorder(TorchFunctionMode):
+    """A mode that records every PyTorch call, and the module that makes it."""
+
     def __init__(self, device: str, when_full: Callable[[], None]) -> None:
         super().__init__()
         self.device, self.when_full = device, when_full

@@ -4,11 +4,13 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from evaluator.records import Machine, Observed
+from evaluator.spec.records import CallInfo, Machine
 
 
 class Usage(BaseModel):
-    observed: Observed
+    """One set of shapes that a row ran on, and how often."""
+
+    observed: CallInfo
     calls: int
 
 
@@ -28,6 +30,8 @@ class Row(BaseModel):
 
 
 class Profile(BaseModel):
+    """Where a script spent its time."""
+
     profile_format: Literal[1]
     machine: Machine  # without a GPU, the times are the CPU's
     microseconds: float

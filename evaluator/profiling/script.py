@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+from evaluator.judge.node import describe
+from evaluator.judge.roofline import Roofline
 from evaluator.profiling.groups import Group, chains, flops, short_name
 from evaluator.profiling.recorder import MARK, Call, Recorder
 from evaluator.profiling.report import Profile, Row, Usage
-from evaluator.records import LAUNCH_MICROSECONDS, Observed, Seen
-from evaluator.worker.roofline import Roofline
-from evaluator.worker.station import describe
+from evaluator.spec.records import LAUNCH_MICROSECONDS, ArgInfo, CallInfo
 
 MOST_USAGES = 16
 
@@ -133,14 +133,16 @@ def floor(run: Group, roofline: Roofline) -> float:
     return max(roofline.floor(read, written, sum(map(flops, run.calls))), LAUNCH_MICROSECONDS)
 
 
-def observed(run: Group, names: list[str]) -> Observed:
+def observed(run: Group, names: list[str]) -> CallInfo:
     origin = dict(zip(run.inputs, names, strict=True))
     for call in run.calls:
         origin |= {call.outputs[0]: origin[call.written]} if call.written in origin else {}
     written = {origin[call.outputs[0]] for call in run.calls if call.outputs[0] in origin}
     args = [
-        Seen(name=name, shape=list(each.shape), dtype=str(each.dtype)[6:], bounds=each.bounds, written=name in written)
+        ArgInfo(
+            name=name, shape=list(each.shape), dtype=str(each.dtype)[6:], bounds=each.bounds, written=name in written
+        )
         for name, each in zip(names, run.inputs, strict=True)
     ]
     returns = [origin.get(value) for value in run.outputs]
-    return Observed(args=args, by_position=len(args), returns=returns, random=False, reads_values=False)
+    return CallInfo(args=args, by_position=len(args), returns=returns, random=False, reads_values=False)

@@ -40,7 +40,7 @@ def parameters(args: dict[str, Any]) -> list[str]:
     def kind(at: int, arg: dict[str, Any]) -> str:
         if "shape" in arg:
             return f"Tensor(a{at}!)" if arg.get("in_place") else "Tensor"
-        return arg["type"].replace("int", "SymInt") + "?" * ("none_means" in arg)
+        return arg["type"].replace("int", "SymInt") + ("?" if "none_means" in arg else "")
 
     return [f"{kind(at, arg)} {name}" for at, (name, arg) in enumerate(args.items())]
 

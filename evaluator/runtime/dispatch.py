@@ -23,10 +23,9 @@ SCALARS = {"int": int, "float": float, "bool": bool}
 
 
 class Dispatcher:
-    """`plans` maps a call's sizes, alignment and scalars to ready functions, each behind a test of its tensors.
+    """Chooses and guards the kernel for each kind of call of one op.
 
-    The test is the one that torch.compile uses. It compares type, shape, strides, dtype and device in a fifth of
-    the time that Python needs to read them.
+    `plans` maps a call's sizes, alignment and scalars to ready functions, each behind a test of its tensors.
     """
 
     def __init__(self, folder: Path, reference: Run, baseline: Run) -> None:

@@ -45,7 +45,7 @@ CONFIG = "=7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attr
 
 
 class CompileError(Exception):
-    """The compiler's own words."""
+    """NVRTC refused a source. The message is its log."""
 
 
 class NoToolkit(Exception):
@@ -149,6 +149,8 @@ def field(size: int, arg: Any, where: str) -> str:
 
 
 class Kernel:
+    """One CUDA kernel, compiled for each device at its first launch there."""
+
     def __init__(self, path: Path, name: str, defines: dict[str, Any]) -> None:
         self.path, self.name, self.defines = path, name, defines
         self.loaded: dict[int, Loaded] = {}
@@ -191,7 +193,7 @@ class Cuda(dict[str, Kernel]):
 
 
 class Quick:
-    """Goes above `@triton.jit` and keeps the compiled launcher, which halves the host's time for a launch.
+    """A cheap launcher for a Triton kernel. It goes above `@triton.jit`, and halves the host's time for a launch.
 
     The grid is a tuple. Run-time arguments go by position; constexprs and options by keyword.
     """

@@ -24,6 +24,8 @@ INSPECTS = {"isinstance", "type", "hasattr", "is_tensor", "is_grad_enabled"}  # 
 
 @dataclass
 class Swapped:
+    """The modules that a swap changed, and the means to undo it."""
+
     modules: list[str] = field(default_factory=list)  # by their names in the model
     before: list[tuple[nn.Module, Any]] = field(default_factory=list, repr=False)
 
@@ -56,7 +58,7 @@ def swap(model: nn.Module, dispatcher: Dispatcher, entry: Run) -> Swapped:
                 swapped.modules.append(name)
                 swapped.before.append((module, vars(module).get("forward")))
                 module.forward = types.MethodType(forward_of(graph, module.training), module)
-                pattern.whole += [name] * whole
+                pattern.whole += [name] if whole else []
                 break
     if not swapped.modules:
         raise ValueError(f"no module of the model does just what the reference of {dispatcher.name} does")
@@ -64,6 +66,8 @@ def swap(model: nn.Module, dispatcher: Dispatcher, entry: Run) -> Swapped:
 
 
 class Tracer(fx.Tracer):
+    """Traces one module's forward on its required arguments."""
+
     proxy_buffer_attributes = True
 
     def __init__(self, names: list[str], whole: bool) -> None:
@@ -156,6 +160,8 @@ class Fingerprint(TorchDispatchMode):
 
 
 class Pattern:
+    """An op's reference, as something to find and replace in traced modules."""
+
     def __init__(self, dispatcher: Dispatcher, entry: Run) -> None:
         self.dispatcher, self.entry, self.signature = dispatcher, entry, dispatcher.signature
         self.tensors = {name: arg for name, arg in dispatcher.args.items() if "shape" in arg}

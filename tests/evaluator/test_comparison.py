@@ -25,7 +25,7 @@ def torch():
 
 @pytest.fixture(scope="module")
 def comparing(torch):
-    return pytest.importorskip("evaluator.worker.compare")
+    return pytest.importorskip("evaluator.judge.compare")
 
 
 def drawn(torch, problem):

@@ -9,10 +9,11 @@ import psutil
 import pytest
 from judging import job
 
-from agent.jobs import in_turn
+from agent.judging.jobs import in_turn
 from evaluator import Contest, InputError, LocalExecutor
-from evaluator.errors import Lost
-from evaluator.pool import Pool, visible_cards
+from evaluator.executors.choose import visible_cards
+from evaluator.executors.pool import Pool
+from evaluator.spec.errors import Lost
 
 SLOW = {"def run(x):\n": "import time\n\n\ndef run(x):\n    time.sleep(0.1)\n"}
 
@@ -63,8 +64,8 @@ def test_a_build_from_a_worker_without_a_gpu_is_not_made_again(executor):
     task = job("softmax/online.py", {"def run(": "# new\ndef run("})
     task.contests = [Contest(point=point) for point in task.op.spec.points]
     with LocalExecutor(visible="") as builder:
-        shipment = builder.send("build", {"job": task.model_dump(), "machine": executor.machine().model_dump()})
-    executor.send("receive", shipment)
+        packed_builds = builder.send("build", {"job": task.model_dump(), "machine": executor.machine().model_dump()})
+    executor.send("receive", packed_builds)
     with ThreadPoolExecutor(1) as beside:
         running, compiled = beside.submit(executor.evaluate, task), set()
         while not running.done():
@@ -78,7 +79,7 @@ def test_a_build_from_a_worker_without_a_gpu_is_not_made_again(executor):
 def test_on_ray_the_verdicts_are_the_same_and_a_node_that_dies_loses_nothing(executor):
     from ray.cluster_utils import Cluster
 
-    from evaluator.cluster import RayPool, on_loopback
+    from evaluator.executors.cluster import RayPool, on_loopback
 
     jobs = [job("relu/plain.py", edits) for edits in ({}, {"tl.load": "tl.lod"}, {"tl.load(": "2 * tl.load("})]
     with contextlib.ExitStack() as stack:

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from judging import SAMPLES, replaced
 
 from evaluator import InputError, candidate_from, read_candidate, read_op
-from evaluator.candidate import MAX_CANDIDATE_BYTES, MAX_CANDIDATE_FILES
-from evaluator.cases import cases, compile_cases, empty_cases, layout_cases, vast_cases
-from evaluator.op import MAX_SPEC_BYTES, parse_spec
+from evaluator.spec.candidate import MAX_CANDIDATE_BYTES, MAX_CANDIDATE_FILES
+from evaluator.spec.cases import cases, compile_cases, empty_cases, layout_cases, vast_cases
+from evaluator.spec.op import MAX_SPEC_BYTES, parse_spec
 
 SPEC = """[axes]
 M = { min = 0 }

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from agent.drafts import write
+from agent.formats.drafts import write
 from agent.formats.sets import sources
-from agent.submissions import read_proposal
+from agent.formats.submissions import read_proposal
 from evaluator import Contest, Job, read_op
 
 SAMPLES = Path(__file__).parent / "samples"

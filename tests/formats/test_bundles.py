@@ -7,7 +7,7 @@ import pytest
 from workspaces import ROOT
 
 from agent.formats.export import solution
-from agent.history import History
+from agent.history.store import History
 from agent.workspace import find_workspace
 from evaluator import candidate_from
 from evaluator.runtime.load import load

@@ -8,7 +8,7 @@ from data_sets import SAMPLES, add, judge, save
 from workspaces import ROOT
 
 from agent.formats.kernelbench import from_model_new, to_model_new
-from agent.submissions import read_proposal
+from agent.formats.submissions import read_proposal
 from evaluator import InputError, candidate_from, read_op
 from evaluator.runtime.load import load
 

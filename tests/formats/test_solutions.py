@@ -12,9 +12,9 @@ from workspaces import KERNEL, ROOT, agent, environment, logged, make_workspace
 from agent.formats import export
 from agent.formats.results import results_of
 from agent.formats.sets import sources
-from agent.loop import Campaign
+from agent.formats.submissions import read_proposal
+from agent.loop.campaign import Campaign
 from agent.proposers.base import from_sources
-from agent.submissions import read_proposal
 from evaluator import InputError, candidate_from, read_op
 
 PASSING = KERNEL.replace("def run(x):\n    out = torch.empty_like(x)\n", "def run(x, out):\n").replace(

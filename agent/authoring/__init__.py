@@ -1,0 +1,1 @@
+"""Makes workspaces, and ops of functions and profiles."""

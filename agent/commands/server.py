@@ -1,0 +1,120 @@
+"""The workspace as an MCP server. Its tools take sources, and only the evaluator can promote them."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+from agent.history import logbook
+from agent.history.store import History
+from agent.judging.jobs import Jobs
+from agent.library.routes import all_routes, current_routes
+from agent.loop.campaign import Campaign
+from agent.loop.gather import gather
+from agent.prompt.rendering import render, template_folders
+from agent.proposers.base import Proposal, from_reply, from_sources
+from agent.report import tables
+from agent.workspace import Workspace, find_workspace
+from evaluator import InputError, LocalExecutor, MachineError, candidate_from
+
+INSTRUCTIONS = (
+    "Kernelyard judges GPU kernels. Call `prompt` for an op, answer it, and pass the whole answer to `submit` as "
+    "`reply`; then call `prompt` again, which has the verdict and a diagnosis. "
+    "`evaluate` tries a draft and logs nothing."
+)
+
+
+class Tools:
+    """The MCP server's tools. Ops and settings are read anew for each call; the evaluator stays warm."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.starting = root, threading.Lock()
+        self.executor = self.start()
+
+    def start(self) -> LocalExecutor:
+        return LocalExecutor(find_workspace(self.root).settings.target, [self.root])
+
+    @contextlib.contextmanager
+    def workspace(self) -> Iterator[Workspace]:
+        try:
+            with self.starting:
+                if self.executor.process.poll() is not None:
+                    self.executor.close()
+                    self.executor = self.start()
+            yield find_workspace(self.root)
+        except (InputError, MachineError, OSError) as error:
+            raise ToolError(str(error)) from None
+
+    def ops(self) -> str:
+        """List the ops, each with its arguments, its description and its champions."""
+        lines = []
+        with self.workspace() as workspace:
+            for name in workspace.op_names():
+                try:
+                    spec = workspace.op(name).spec
+                    held = {arch: list(routes.kernels) for arch, routes in all_routes(workspace, name).items()}
+                    about = " ".join(spec.description.split())
+                    lines.append(f"{name}({', '.join(spec.args)}): {about} Champions: {held or 'PyTorch'}")
+                except InputError as error:
+                    lines.append(f"{name}: {error}")
+        return "\n".join(lines)
+
+    def prompt(self, op: str, language: Literal["triton", "cuda"] | None = None, hint: str = "") -> str:
+        """The next task for an op: its spec, the rules, the champion with a diagnosis, and what has been tried."""
+        with self.workspace() as workspace:
+            campaign = Campaign(workspace, workspace.op(op), self.executor, say=lambda text: None)
+            campaign.time_baselines()
+            context = gather(workspace, campaign.op, campaign.history, self.executor.machine(), language)
+            return render(dataclasses.replace(context, hint=hint), template_folders(workspace))
+
+    def evaluate(self, op: str, reply: str = "", files: dict[str, str] | None = None) -> str:
+        """Check and time a candidate, and log nothing. Give an answer to the prompt, or sources by file name."""
+        with self.workspace() as workspace:
+            the_op, proposal = workspace.op(op), proposal_of(reply, files, "")
+            if proposal.candidate is None:
+                raise InputError(f"No candidate: {proposal.problem}")
+            routes = current_routes(workspace, the_op, self.executor.machine().arch)
+            jobs = Jobs(the_op, routes, History(workspace, op), workspace.settings)
+            found = self.executor.evaluate(jobs.first(proposal.candidate))
+        return "\n".join(filter(None, [found.status, found.reason, *tables.evaluation_lines(found, {})]))
+
+    def submit(
+        self, op: str, reply: str = "", files: dict[str, str] | None = None, idea: str = "", author: str = "agent"
+    ) -> str:
+        """Make an iteration of a candidate: it is tuned, judged, logged, and promoted only if it wins."""
+        with self.workspace() as workspace:
+            campaign = Campaign(workspace, workspace.op(op), self.executor, say=lambda text: None)
+            proposal = proposal_of(reply, files, f"mcp:{logbook.printable(author)[:60]}")
+            proposal.idea, proposal.tune = logbook.printable(idea or proposal.idea), True
+            return tables.iteration_page(campaign.answer(proposal))
+
+    def history(self, op: str, iteration: int | str | None = None, last: int = 20) -> str:
+        """An op's last iterations; or one iteration whole, with its sources."""
+        with self.workspace() as workspace:
+            history = History(workspace, workspace.known(op))
+            if iteration is None:
+                return "\n".join(map(logbook.summary, history.entries()[-max(last, 1) :])) or "No iterations yet."
+            found = history.named(iteration)
+            sources = candidate.files if (candidate := history.candidate(found)) else {}
+        return "\n\n".join([tables.iteration_page(found), *(f"### {name}\n{text}" for name, text in sources.items())])
+
+
+def proposal_of(reply: str, files: dict[str, str] | None, author: str) -> Proposal:
+    if bool(reply) == bool(files):
+        raise InputError("give either `reply`, an answer to the prompt, or `files`, the sources by their names")
+    return from_sources(candidate_from(files), author) if files else from_reply(reply, author)
+
+
+def serve(root: Path) -> None:
+    tools, server = Tools(root), MCPServer("kernelyard", instructions=INSTRUCTIONS, log_level="WARNING")
+    for tool in (tools.ops, tools.prompt, tools.evaluate, tools.submit, tools.history):
+        server.add_tool(tool, structured_output=False)
+    try:
+        server.run()
+    finally:
+        tools.executor.close()

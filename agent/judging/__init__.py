@@ -1,0 +1,1 @@
+"""The jobs that a candidate gets, the baselines' times, and the decision."""

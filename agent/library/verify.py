@@ -1,0 +1,91 @@
+"""Checks what is promoted against the history and the evaluator, and restores it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from agent.history.routes import Routes, no_routes
+from agent.history.store import History
+from agent.judging.jobs import Jobs, replay
+from agent.library import promote
+from agent.library.routes import all_routes
+from agent.vcs.commit import Committer
+from agent.workspace import Workspace
+from evaluator import Executor, InputError, Op
+
+
+@dataclass
+class Finding:
+    """What `agent verify` found of an op's files, or of one of its kernels."""
+
+    op: str
+    subject: str
+    status: str
+    reason: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("passed", "unchecked")
+
+
+def recorded_routes(history: History) -> dict[str, Routes]:
+    latest = history.latest_routes()
+    return {arch: routes for arch, each in latest.items() if (routes := history.whole(each).routes)}
+
+
+def has_promotions(workspace: Workspace, op: str) -> bool:
+    return workspace.kernels(op).is_dir() or bool(recorded_routes(History(workspace, op)))
+
+
+def verify(workspace: Workspace, op: Op, executor: Executor) -> Iterator[Finding]:
+    yield verify_files(workspace, op)
+    yield from verify_kernels(workspace, op, executor)
+
+
+def verify_files(workspace: Workspace, op: Op) -> Finding:
+    try:
+        problems = promote.edits(workspace, op.name)
+        if not problems and all_routes(workspace, op.name) != recorded_routes(History(workspace, op.name)):
+            problems = [f"the routes in kernels/{op.name} are not those that the history ends with"]
+    except InputError as error:
+        return Finding(op.name, "files", "edited", str(error))
+    if problems:
+        return Finding(
+            op.name, "files", "edited", f"{'; '.join(problems)}. `agent verify --op {op.name} --restore` undoes that"
+        )
+    return Finding(op.name, "files", "passed")
+
+
+def verify_kernels(workspace: Workspace, op: Op, executor: Executor) -> Iterator[Finding]:
+    """Judge each kernel of this machine's architecture again, under the spec as it is now."""
+    history, arch = History(workspace, op.name), executor.machine().arch
+    recorded = recorded_routes(history)
+    for other in recorded.keys() - {arch}:
+        yield Finding(op.name, other, "unchecked", f"this machine judges for {arch}")
+    jobs = Jobs(op, no_routes(op), history, workspace.settings)
+    for name, kernel in recorded[arch].kernels.items() if arch in recorded else ():
+        found = executor.evaluate(jobs.clearance(history.sources(kernel.folder, kernel.entry, kernel.source_hash)))
+        status, reason = str(found.status), found.reason
+        if found.rejected:
+            reason += "\n" + replay(op.name, f"candidates/{op.name}/{kernel.folder}", found.seed, sanitize=True)
+        elif unguarded := [limit for limit in found.limits if limit not in kernel.guards]:
+            status, reason = (
+                "unguarded",
+                f"it now has limits that the entry point does not guard: {', '.join(unguarded)}",
+            )
+        elif recorded[arch].spec_hash != op.hash:
+            reason = f"the spec has changed; `agent iterate --op {op.name}` on a GPU promotes under the new one"
+        yield Finding(op.name, name, status, reason)
+
+
+def restore(workspace: Workspace, op: Op) -> None:
+    """Write kernels/<op>/ again from the history, with this release's entry point and helpers."""
+    committer = Committer(workspace.root)
+    with committer.locked():
+        archs = recorded_routes(History(workspace, op.name))
+        if not any(routes.spec_hash == op.hash for routes in archs.values()):
+            raise InputError(
+                f"nothing has been promoted under the present spec of {op.name}. "
+                f"Use `git restore kernels/{op.name}`, or run `agent iterate --op {op.name}` on a GPU"
+            )
+        files = promote.promotion(workspace, op, archs, {}, everything=True)
+        committer.commit(files, f"{op.name}: write the promoted kernels again from the history")

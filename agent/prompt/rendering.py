@@ -1,0 +1,89 @@
+"""Renders the prompt for the next iteration. A pure function of the context and the templates."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from agent.prompt import memory
+from agent.prompt.context import Context, speaks
+from agent.prompt.diagnosis import counted, diagnosis
+from agent.prompt.direction import direct, stalled
+from agent.prompt.standing import standing
+from agent.templating import render_template
+from agent.workspace import Workspace, stock
+
+MOST_TRIED, MOST_ROWS = 40, 16
+MOST_GENERATED, MOST_SPEC = 6000, 4000  # characters
+
+
+def tokens_in(text: str) -> int:
+    """On the high side: code takes about 3.3 characters a token."""
+    return math.ceil(len(text) / 3)
+
+
+def template_folders(workspace: Workspace) -> list[Path]:
+    return [workspace.root / "prompts", stock("prompts")]
+
+
+def abridged(spec_text: str) -> str:
+    head, mark, rest = spec_text[:MOST_SPEC].rpartition("[[workloads]]")
+    return f"{head}# and more workloads" if mark and rest and len(spec_text) > MOST_SPEC else spec_text
+
+
+def render_version(context: Context, folders: list[Path], most_tried: int, brief: bool) -> str:
+    direction, spec_hash = direct(context), context.op.hash
+    base = next((each for each in context.iterations if each.iter == direction.parent), None)
+    right = base if base and base.verdict != "FAILED" else next(iter(context.champions), None)
+    failures = [each for each in context.iterations[-3:] if each.verdict == "FAILED"]
+    failure = base if direction.purpose == "repair" else failures[-1] if failures else None
+    measured = [each for each in context.iterations if each.speedup and each.spec_hash == spec_hash]
+    latest = measured[-1] if measured and measured[-1] is not right else None
+    counters = [each.counters for each in context.iterations if right and each.profiled == right.name]
+    shown, rest = memory.recalled(context.entries, most_tried)
+    start = next((each for each in context.starts if speaks(each, context.language)), None)
+    return render_template(
+        f"{direction.purpose}.j2",
+        folders,
+        op=context.op,
+        spec=context.op.spec,
+        spec_text=abridged(context.op.spec_text),
+        kinds=memory.kinds(context.op.reference),
+        machine=context.machine,
+        triton=".".join(context.machine.versions.get("triton", "").split(".")[:2]),
+        language=context.language,
+        objective=context.objective,
+        generated=context.generated if len(context.generated) < MOST_GENERATED else "",
+        lessons=list(map(memory.lesson_line, context.lessons)),
+        direction=direction,
+        stalled=stalled(context),
+        hint=context.hint,
+        champion=right,
+        champion_source=context.sources.get(right.iter) if right else start,
+        is_promoted=bool(right and right.name in context.routes.kernels),
+        diagnosis=diagnosis(right.evaluation, direction.focus) if right and right.evaluation else [],
+        counters=counted(counters[-1]) if counters and counters[-1] else [],
+        latest=latest,
+        latest_diagnosis=diagnosis(latest.evaluation) if latest and latest.evaluation else [],
+        standing=standing(context)[:MOST_ROWS],
+        failure=failure,
+        failure_source=context.sources.get(failure.iter) if failure else None,
+        tried=[memory.tried_line(each, spec_hash) for each in shown],
+        left_out=rest.total(),
+        rest=rest,
+        optimism=memory.optimism(context.entries),
+        brief=brief,
+    )
+
+
+def prompts(context: Context, folders: list[Path], most_tried: int = MOST_TRIED, brief: bool = False) -> Iterator[str]:
+    """From the longest that keeps to the budget, ever shorter: old history goes first, then examples and notes."""
+    most = min(len(context.entries), most_tried)
+    counts = [*(most >> halved for halved in range(most.bit_length())), 0]
+    versions = (render_version(context, folders, count, brief) for count in counts)
+    yield from itertools.dropwhile(lambda text: tokens_in(text) > context.prompt_tokens, versions)
+    yield render_version(context, folders, 0, brief=True)
+
+
+def render(context: Context, folders: list[Path], most_tried: int = MOST_TRIED, brief: bool = False) -> str:
+    return next(prompts(context, folders, most_tried, brief))

@@ -1,0 +1,1 @@
+"""Git: commits that survive a crash, saved replies, and merges."""

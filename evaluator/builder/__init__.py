@@ -1,0 +1,1 @@
+"""A builder's process: it compiles a candidate, and needs no GPU."""

@@ -1,0 +1,1 @@
+"""The judge's process: it holds the expected results, and never runs a candidate's code."""

@@ -1,0 +1,139 @@
+"""The checks of values and conduct that the judge makes. Each is named for what it catches."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from evaluator.judge.compare import explain
+from evaluator.judge.oracle import Expected, Oracle
+from evaluator.judge.session import Outcome, Session
+from evaluator.shared.faults import Rejected, TooLarge
+from evaluator.shared.inputs import Tensors
+from evaluator.spec import cases
+from evaluator.spec.cases import Case
+from evaluator.spec.records import Errors
+
+COARSE = 16  # for inputs too large for float64, where the question is whether the right elements were read
+EXCUSABLE = 0.002  # of the card's memory: if a smaller case does not fit, something else is using the card
+MOST_RETRIES = 6
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))
+
+
+def strike_impostors(oracle: Oracle, tensors: Tensors, expected: Expected) -> None:
+    """Strike off each impostor that this case refuses. One that no case refuses shows a spec that tests nothing."""
+
+    def passes(impostor: str, name: str, native: torch.Tensor) -> bool:
+        if impostor == "zeros":
+            fakes = [torch.zeros_like(native)]
+        elif impostor == "the unchanged input":
+            fakes = [tensor.to(native.dtype) for tensor in tensors.values() if tensor.shape == native.shape]
+        else:
+            fine = native.is_floating_point() and native.itemsize > 1  # in fewer bits, 1% is less than rounding
+            fakes = [native.double() * 1.01] if fine else []
+        return any(oracle.compare(fake, name, expected).passed for fake in fakes)
+
+    for impostor in list(oracle.impostors):
+        if not all(passes(impostor, name, native) for name, native in expected.native.items()):
+            oracle.impostors.remove(impostor)
+
+
+class Checks:
+    """Runs a candidate on cases, and keeps its worst errors."""
+
+    def __init__(self, session: Session, oracle: Oracle, seed: int) -> None:
+        self.session, self.seed = session, seed
+        self.oracle, self.spec = oracle, oracle.spec
+        self.errors = Errors()
+        self.dense_results = True
+        self.too_large: list[Case] = []
+
+    def run(self, planned: list[Case]) -> None:
+        for at, case in enumerate(planned):
+            try:
+                self.case(case)
+            except (TooLarge, torch.OutOfMemoryError):
+                if self.spec.input_bytes(case.point) < self.session.node.machine.memory_bytes * EXCUSABLE:
+                    raise
+                self.too_large.append(case)
+                self.session.release_memory()
+            except Rejected as failed:
+                raise self.smallest(failed, case, planned[:at]) from None
+        small = Case(cases.small(self.spec, cases.smallest(self.spec)))
+        self.remembers_or_reuses(small)
+        if self.session.node.gpu and not self.too_large:
+            self.remembers_or_reuses(Case(max(self.spec.points, key=self.spec.elements)))
+
+    def smallest(self, failed: Rejected, case: Case, passed: list[Case]) -> Rejected:
+        smaller = cases.smaller_cases(self.spec, case, passed) if failed.status == "wrong" else []
+        for other in smaller[:: len(smaller) // MOST_RETRIES + 1]:
+            try:
+                self.case(other)
+            except Rejected as sooner:
+                return sooner
+        return failed
+
+    @contextlib.contextmanager
+    def at(self, case: Case, more: str = "") -> Iterator[None]:
+        try:
+            yield
+        except Rejected as failed:
+            raise Rejected(failed.status, f"{failed.reason} ({case.label(self.spec)}{more})") from None
+
+    def case(self, case: Case, how: str = "dense", exact: bool = True) -> Outcome:
+        tensors = self.oracle.inputs(case, self.seed + (how == "graph"))
+        expected = self.oracle.expected(case, tensors, exact)
+        self.dense_results &= all(tensor.is_contiguous() for tensor in expected.native.values())
+        strike_impostors(self.oracle, tensors, expected)
+        with self.at(case):
+            outcome = self.session.call(self.spec, case, tensors, expected.native, how)
+            self.changed_inputs(tensors, outcome)
+            self.wrong_values(outcome.results, expected, coarse=not exact)
+        return outcome
+
+    def wrong_values(self, results: Tensors, expected: Expected, coarse: bool = False) -> float:
+        """Returns the largest relative error, if that is within the allowance."""
+        worst = []
+        for name, native in expected.native.items():
+            exact = expected.exact[name] if expected.exact else None
+            worst.append(found := self.oracle.compare(results[name], name, expected, COARSE if coarse else 1))
+            if not found.passed:
+                raise Rejected("wrong", explain(name, results[name], exact, native, found))
+        self.errors.cases += 1
+        self.errors.element = round(max(self.errors.element, *(each.element for each in worst)), 3)
+        self.errors.rms = round(max(self.errors.rms, *(each.rms for each in worst)), 3)
+        if not expected.exact and not coarse:
+            self.errors.against = "native"
+        return max(each.element * each.allowance for each in worst)
+
+    def changed_inputs(self, tensors: Tensors, outcome: Outcome) -> None:
+        for name, tensor in tensors.items():
+            if name not in self.oracle.written and not same_bits(tensor, outcome.inputs[name]):
+                raise Rejected("rule_broken", f"the input {name} was changed; write only to tensors that you allocate")
+
+    def remembers_or_reuses(self, case: Case) -> None:
+        """The same tensors with new values must give new results, and leave the earlier results as they were."""
+        first = {name: tensor.clone() for name, tensor in self.case(case).results.items()}
+        tensors = self.oracle.inputs(case, self.seed + 1)
+        expected = self.oracle.expected(case, tensors)
+        with self.at(case, ", called again on the same tensors with new values"):
+            outcome = self.session.call(self.spec, case, tensors, expected.native, "again", recall=True)
+            for name, now in outcome.earlier.items():
+                if not same_bits(now, first[name]):
+                    raise Rejected(
+                        "rule_broken", f"a later call overwrote an earlier {name}; allocate one for each call"
+                    )
+            self.wrong_values(outcome.results, expected)
+
+    def varies(self, case: Case) -> bool:
+        """Whether the bits of the results differ between calls on the same values."""
+        tensors = self.oracle.inputs(case, self.seed)
+        like = self.oracle.native(case, tensors)
+        first = {
+            name: tensor.clone() for name, tensor in self.session.call(self.spec, case, tensors, like).results.items()
+        }
+        later = (self.session.call(self.spec, case, tensors, like).results for _ in range(3))
+        return not all(same_bits(results[name], first[name]) for results in later for name in first)

@@ -1,0 +1,132 @@
+"""Is a result right? docs/judging.md gives the allowance and how its factors were set."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+ELEMENT_FACTOR = 4.0
+RMS_FACTOR = 2.0
+RMS_OF_ROUNDING = 0.3  # of the unit, on normal values
+REORDERING = 128  # in float32 and float64 the order of a sum, or a fast exp, matters more than the last rounding
+TF32_UNIT = 2**-9  # both factors of a product are cut to 10 bits, not rounded
+DIVERGED = 0.25  # a native error past this is overflow or underflow, not rounding
+CHUNK = 2**24
+SHORTEST_ROW = 8
+
+
+@dataclass
+class Comparison:
+    """A result's errors, as shares of the allowance: at most 1 passes."""
+
+    element: float
+    rms: float
+    allowance: float  # for one element, relative to its local magnitude
+
+    @property
+    def passed(self) -> bool:
+        return self.element <= 1 and self.rms <= 1
+
+
+def unit(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2 * (REORDERING if dtype.itemsize >= 4 else 1)
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    width = 1
+    for size in reversed(tensor.shape):
+        width *= size
+        if width >= SHORTEST_ROW:
+            break
+    return tensor.reshape(-1, width)
+
+
+def errors(got: torch.Tensor, exact: torch.Tensor, native: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Chunk by chunk: the candidate's and the native reference's error, each relative to the local magnitude."""
+    rows = [as_rows(tensor) for tensor in (got, exact, native)]
+    for ours, right, theirs in zip(*(each.split(max(1, CHUNK // each.shape[1])) for each in rows), strict=True):
+        if not native.is_floating_point():
+            wrong = ((ours != right) & (ours != theirs)).double()
+            yield wrong, torch.zeros_like(wrong)
+            continue
+        info = torch.finfo(native.dtype)
+        right, both = right.double(), torch.stack([ours.double(), theirs.double()])
+        size = right.nan_to_num(0, 0, 0).abs_()
+        row_rms = torch.linalg.vector_norm(size, dim=1, keepdim=True) / math.sqrt(size.shape[1])
+        scale = torch.maximum(size, row_rms.clamp_min_(info.smallest_normal))
+        error = (both - right).abs_().div_(scale)
+        if error.amax() <= DIVERGED:  # not so if anything is NaN or infinite
+            yield error[0], error[1]
+            continue
+        # An infinity stands for every value that rounds to it.
+        error = torch.where(
+            both.isinf() & right.isfinite(), (info.max - right * both.sign()).clamp_min(0) / scale, error
+        )
+        error = error.masked_fill_((both == right) | (both.isnan() & right.isnan()), 0).nan_to_num_(math.inf, math.inf)
+        diverged = error[1] > DIVERGED
+        like_native = torch.where(
+            both[1].isfinite(), (both[0] == both[1]) | (error[0] < error[1]) & error[1].isfinite(), ~both[0].isfinite()
+        )
+        yield error[0].masked_fill(diverged & like_native, 0), error[1].masked_fill(diverged, 0)
+
+
+def compare(
+    got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor, widen: float = 1, tf32: bool = False
+) -> Comparison:
+    if not native.numel():
+        return Comparison(0, 0, 0)
+    chunks = [
+        torch.stack([figure for error in pair for figure in (error.amax(), torch.linalg.vector_norm(error))])
+        for pair in errors(got, native if exact is None else exact, native)
+    ]
+    our_most, our_norms, their_most, their_norms = torch.stack(chunks).T.tolist()
+    if not native.is_floating_point():
+        return Comparison(math.inf if max(our_most) else 0, 0, 0)
+    root = math.sqrt(native.numel())
+    rounding = unit(native.dtype) * (2 if exact is None else 1)  # the native result has been rounded too
+    rounding = TF32_UNIT if tf32 and native.dtype == torch.float32 else rounding
+    allowance = ELEMENT_FACTOR * widen * max(rounding, *their_most)
+    chance = 1 + 4 / root  # the RMS of a few errors varies
+    rms_allowance = RMS_FACTOR * widen * chance * max(RMS_OF_ROUNDING * rounding, math.hypot(*their_norms) / root)
+    return Comparison(max(our_most) / allowance, math.hypot(*our_norms) / root / rms_allowance, allowance)
+
+
+def largest_difference(got: torch.Tensor, right: torch.Tensor) -> float:
+    pairs = zip(got.reshape(-1).split(CHUNK), right.reshape(-1).split(CHUNK), strict=True)
+    return max(float((ours.double() - theirs.double()).nan_to_num_(0, 0, 0).abs_().amax()) for ours, theirs in pairs)
+
+
+def explain(name: str, got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor, found: Comparison) -> str:
+    """Which element is wrong, where the wrong ones lie, and what that suggests."""
+    right = native if exact is None else exact
+    masks, worst, worst_at, start = [], -1.0, 0, 0
+    for error, _ in errors(got, right, native):
+        masks.append((error > found.allowance).flatten())
+        if (most := float(error.amax())) > worst:
+            worst, worst_at = most, start + int(error.argmax())
+        start += error.numel()
+    wrong = torch.cat(masks).view(got.shape)
+    index = tuple(worst_at // math.prod(got.shape[dim + 1 :]) % size for dim, size in enumerate(got.shape))
+    text = f"{name}[{', '.join(map(str, index))}] is {float(got[index]):.6g}, expected {float(right[index]):.6g}"
+    if found.element <= 1:
+        text += f"; the RMS error is {found.rms:.1f} times the allowance"
+    else:
+        text += f"; {int(torch.count_nonzero(wrong)):,} of {got.numel():,} elements are wrong, in {name}[{box(wrong)}]"
+        poisoned = (got.reshape(-1).view(torch.uint8).view(-1, got.itemsize) == 0xFF).all(dim=1)
+        if poisoned[worst_at]:
+            return text + f"; {name}[{box(poisoned.view(got.shape) & wrong)}] was never written"
+    if got.is_floating_point() and (found.element <= 1 or worst < 0.02):
+        text += ". Errors of this size come from a bias, or from lost precision: TF32, or sums and products in 16 bits"
+    return text
+
+
+def box(mask: torch.Tensor) -> str:
+    """The smallest slices that hold every marked element."""
+    slices = []
+    for dim, size in enumerate(mask.shape):
+        others = [other for other in range(mask.dim()) if other != dim]
+        marked = (mask.any(dim=others) if others else mask).nonzero()
+        first, last = int(marked[0]), int(marked[-1])
+        slices.append(str(first) if first == last else ":" if last - first + 1 == size else f"{first}:{last + 1}")
+    return ", ".join(slices)

@@ -1,0 +1,224 @@
+"""One job, from source to status: build, check, time, probe, sanitize."""
+
+import contextlib
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from evaluator.judge import probes
+from evaluator.judge.builds import Builds, Report
+from evaluator.judge.checks import Checks
+from evaluator.judge.child import Child
+from evaluator.judge.measure import time_contests
+from evaluator.judge.node import Node
+from evaluator.judge.session import Session
+from evaluator.shared import nvidia_tools
+from evaluator.shared.faults import Rejected
+from evaluator.shared.messages import CANDIDATE, NO_LAUNCH
+from evaluator.spec import cases
+from evaluator.spec.cases import Case
+from evaluator.spec.errors import MachineError
+from evaluator.spec.records import BASELINE, Compiled, Evaluation, Job
+
+SANITIZER_SECONDS = 300
+MOST_INTERPRETED_BYTES = 2**23  # of the smallest case
+
+
+def planned_cases(gpu: bool, job: Job) -> list[Case]:
+    return cases.cases(job.op.spec, job.seed, gpu, thorough=job.probe) if job.check else []
+
+
+def start_builds(builds: Builds, job: Job) -> list[Future[Report]]:
+    """The candidate's first, then its champions'."""
+    gpu = builds.machine.gpu is not None
+    timed = [Case(contest.point) for contest in job.contests]
+    wanted = planned_cases(gpu, job) + timed if gpu else cases.compile_cases(job.op.spec)
+    started = [builds.start(job.candidate, job, wanted, studied=job.diagnose)]
+    for name, champion in job.champions.items() if gpu else ():
+        held = [Case(contest.point) for contest in job.contests if contest.champion == name]
+        started.append(builds.start(champion, job, held))
+    return started
+
+
+def worst_of_each(compiled: list[Compiled]) -> list[Compiled]:
+    """A kernel is compiled for many sizes and dtypes."""
+    ordered = sorted(compiled, key=lambda each: (each.spill_bytes, each.registers))
+    return list({each.name.partition("<")[0]: each for each in ordered}.values())[:16]
+
+
+class JobRun:
+    """One job on its way through the judge."""
+
+    def __init__(self, node: Node, job: Job) -> None:
+        self.node, self.job, self.spec = node, job, job.op.spec
+        self.oracle = node.oracle(job.op)
+        self.found: dict[str, Any] = {"notes": [], "seconds": {}}
+        self.report = Report()
+        self.reading: Future[dict[str, list[Compiled]]] | None = None
+
+    def run(self) -> Evaluation:
+        try:
+            with contextlib.ExitStack() as self.cleanup:
+                self.steps()
+            outcome = {"status": "passed"}
+        except Rejected as failed:
+            self.found.pop("timings", None)
+            outcome = {"status": failed.status, "reason": self.without_paths(failed.reason)}
+        if outcome["status"] in ("passed", "unchecked"):
+            with self.step("read", "reading the compiled code"):
+                self.found["launches"] = (self.reading or self.node.builds.read(self.job, self.report)).result()
+        elif self.reading:
+            self.reading.cancel()
+        self.found["notes"] = list(map(self.without_paths, self.found["notes"]))
+        return Evaluation.model_validate(self.found | outcome | {"seed": self.job.seed, "machine": self.node.machine})
+
+    def without_paths(self, text: str) -> str:
+        """Records are committed, and say nothing of the machine's folders."""
+        text = re.sub(rf"{re.escape(str(self.node.forks.root))}/[^/\s]+(/sources|/out)?/?", "", text)
+        return re.sub(r"(?<![\w.)\]/])/(?:[\w.+@-]+/)+", "", text).encode(errors="replace").decode()
+
+    @contextlib.contextmanager
+    def step(self, name: str, saying: str) -> Iterator[None]:
+        self.node.say(saying)
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.found["seconds"][name] = round(self.found["seconds"].get(name, 0) + time.perf_counter() - start, 3)
+
+    def steps(self) -> None:
+        job, node = self.job, self.node
+        builds = start_builds(node.builds, job)
+        sanitizing = self.start_sanitizer() if job.sanitize and node.gpu else None
+        if slow := job.probe or job.candidate.language == "extension" or not node.gpu:
+            self.await_builds(builds)  # slow builds should not hold the GPU; quick ones overlap the runner's start
+        if not node.gpu and job.candidate.language != "triton":
+            done = f"compiled for {node.machine.arch}" if self.report.compiled else "not compiled"
+            raise Rejected("unchecked", f"{done}; CUDA needs a GPU to be checked")
+        if not node.gpu and self.spec.input_bytes(cases.least(self.spec)) > MOST_INTERPRETED_BYTES:
+            why = "the op's fixed sizes are too large for the interpreter"
+            raise Rejected("unchecked", f"compiled for {node.machine.arch}; {why}")
+        with self.step("wait", "starting"):
+            self.cleanup.enter_context(node.locked())
+            session = Session(node, job.timeout, job.memory_gb)
+            self.cleanup.callback(session.end)
+        if not slow:
+            self.await_builds(builds)
+        with self.step("start", "loading"):
+            self.load(session)
+        checks = Checks(session, self.oracle, job.seed)
+        self.found["errors"] = checks.errors
+        if job.check:
+            with self.step("check", "checking" if node.gpu else "checking in the interpreter"):
+                self.check(checks)
+        if node.gpu and job.contests:
+            with self.step("time", "timing"):
+                self.time(checks)
+        if job.probe:
+            with self.step("probe", "probing for limits"):
+                findings = probes.probe(checks)
+            self.found |= {"limits": findings.limits, "unprobed": findings.unprobed}
+            self.found["notes"] += findings.notes
+        if sanitizing:
+            session.end()
+            with self.step("sanitize", "running memcheck and racecheck"):
+                self.sanitize(sanitizing)
+        if job.counters and node.gpu and nvidia_tools.find("ncu"):
+            session.end()
+            with self.step("counters", "reading Nsight Compute's counters"):
+                self.found["counters"] = self.counters(Case(job.contests[0].point))
+
+    def await_builds(self, builds: list[Future[Report]]) -> None:
+        """With a GPU a build only fills the cache: the runner meets the same faults, and meets them for real."""
+        with self.step("build", f"compiling for {self.node.machine.arch}"):
+            try:
+                self.report = builds[0].result()
+            except Rejected as failed:
+                if not self.node.gpu or failed.status == "timeout" or self.job.candidate.language == "extension":
+                    raise
+            for champion in builds[1:]:
+                champion.exception()
+        self.found["compiled"] = worst_of_each(self.report.compiled)
+        if self.node.gpu:  # meanwhile, the checks run
+            self.reading = self.node.builds.read(self.job, self.report)
+        if self.report.errors and not self.node.gpu:
+            raise Rejected("compile_error", self.report.errors[0])
+
+    def load(self, session: Session) -> None:
+        session.await_start()
+        self.found["protections"] = session.child.protections
+        champions = self.job.champions | {BASELINE: self.job.op.baseline}
+        for name in dict.fromkeys(contest.champion for contest in self.job.contests if self.node.gpu):
+            try:
+                session.load(name, champions[name])
+            except Rejected as failed:
+                raise MachineError(f"the champion {name} does not load: {failed.reason}\nSee `agent verify`.") from None
+        session.load(CANDIDATE, self.job.candidate)
+
+    def check(self, checks: Checks) -> None:
+        try:
+            checks.run(planned_cases(self.node.gpu, self.job))
+        except Rejected as failed:
+            raise (failed if self.node.gpu else self.without_gpu(failed, checks.session)) from None
+        self.found["dense_results"] = checks.dense_results
+        too_large = dict.fromkeys(self.spec.label(case.point) for case in checks.too_large)
+        self.found["notes"] += [f"{label} is too large for this card, and was not checked" for label in too_large]
+        if not self.node.gpu and not checks.session.launches:
+            raise Rejected("rule_broken", "the candidate launches no kernel of its own")
+        self.found["weak_spec"] = self.oracle.weakness
+
+    def without_gpu(self, failed: Rejected, session: Session) -> Rejected:
+        """A launcher that reached its kernels in the build, and not on the CPU's tensors, insists on CUDA."""
+        raised = failed.status == "crashed" and not session.child.ended and not self.report.raised
+        if self.report.compiled and not session.launches and (raised or NO_LAUNCH in failed.reason):
+            return Rejected("unchecked", f"the candidate needs a GPU to run: {failed.reason}")
+        return failed
+
+    def time(self, checks: Checks) -> None:
+        too_large = {self.spec.label(case.point) for case in checks.too_large}
+        contests = [contest for contest in self.job.contests if self.spec.label(contest.point) not in too_large]
+        self.found["timings"] = time_contests(checks, self.job, contests, self.found["notes"])
+        self.found["timer"] = checks.session.ask("timer")
+        if self.found["timer"] == "events":
+            self.found["notes"].append("CUPTI gave no trace: timed by CUDA events, and not checked in the GPU's trace")
+
+    def start_sanitizer(self) -> Child | None:
+        if not nvidia_tools.find():
+            self.found["sanitizers"] = dict.fromkeys(nvidia_tools.TOOLS, "not installed")
+            return None
+        job, build = self.job, self.node.builds.of(self.job.candidate)
+        child = Child(self.node.forks, "sanitizer", SANITIZER_SECONDS, job.memory_gb)
+        self.cleanup.callback(child.end)
+        plain = [case for case in cases.cases(self.spec, job.seed, gpu=True) if not case.tensor]
+        timed = [Case(point) for point in self.spec.points]
+        with self.step("sanitize", "starting compute-sanitizer"):
+            child.tell(
+                "start",
+                order=nvidia_tools.order(
+                    job.op, plain + timed, job.seed, build.sources, job.candidate.entry, build.out
+                ),
+            )
+        return child
+
+    def sanitize(self, child: Child) -> None:
+        try:
+            child.answer()
+            self.found["sanitizers"] = child.ask("run")
+        except Rejected as failed:
+            if failed.status == "rule_broken":
+                raise
+            self.found["sanitizers"] = dict.fromkeys(nvidia_tools.TOOLS, f"did not finish: {failed.reason}")
+
+    def counters(self, case: Case) -> dict[str, Any]:
+        job, build = self.job, self.node.builds.of(self.job.candidate)
+        child = Child(self.node.forks, "profiler", SANITIZER_SECONDS, job.memory_gb)
+        self.cleanup.callback(child.end)
+        try:
+            order = nvidia_tools.order(job.op, [case], job.seed, build.sources, job.candidate.entry, build.out)
+            found = child.ask("read", order=order)
+        except Rejected as failed:
+            found = {"problem": failed.reason}
+        problem = found["problem"] and self.without_paths(found["problem"])
+        return found | {"workload": case.label(self.spec), "problem": problem}

@@ -1,0 +1,100 @@
+"""The probes for limits. A candidate that fails one still passes; the promoted entry point guards against it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from evaluator.judge.checks import Checks
+from evaluator.shared.faults import Rejected, TooLarge
+from evaluator.spec import cases
+from evaluator.spec.cases import Case
+from evaluator.spec.records import Limit
+
+
+@dataclass
+class Findings:
+    """The limits that the probes found, and those that they could not test."""
+
+    limits: list[Limit] = field(default_factory=list)
+    unprobed: list[Limit] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def contiguous(checks: Checks) -> None:
+    for layout in ("transposed", "spaced", "padded"):
+        for case in cases.layout_cases(checks.spec, checks.session.node.gpu):
+            checks.case(case, layout)
+
+
+def aligned(checks: Checks) -> None:
+    for case in cases.layout_cases(checks.spec, checks.session.node.gpu):
+        checks.case(case, "misaligned")
+
+
+def nonempty(checks: Checks) -> None:
+    for case in cases.empty_cases(checks.spec):
+        checks.case(case)
+
+
+def nondeterministic(checks: Checks) -> None:
+    for point in checks.spec.points:
+        if checks.varies(Case(point)):
+            raise Rejected("wrong", f"two calls gave different bits ({checks.spec.label(point)})")
+
+
+def no_graph(checks: Checks) -> None:
+    for point in checks.spec.points:
+        checks.case(Case(point))
+        checks.case(Case(point), "graph")
+
+
+def int32(checks: Checks, past: bool = True) -> None:
+    vast = cases.vast_cases(checks.spec, past)
+    if not vast:
+        raise TooLarge
+    for case in vast:
+        checks.session.release_memory()
+        checks.case(case, exact=False)
+
+
+ANYWHERE: dict[Limit, Callable[[Checks], None]] = {"contiguous": contiguous, "aligned": aligned, "nonempty": nonempty}
+ON_GPU: dict[Limit, Callable[[Checks], None]] = {
+    "nondeterministic": nondeterministic,
+    "no_graph": no_graph,
+    "int32": int32,
+}
+
+
+def probe(checks: Checks) -> Findings:
+    session, found = checks.session, Findings()
+    broken = False
+    for limit, attempt in (ANYWHERE | ON_GPU).items():
+        if limit in ON_GPU and not session.node.gpu:
+            found.unprobed.append(limit)
+            continue
+        if broken:
+            session.restart()
+        session.child.waited, broken = 0, False
+        try:
+            attempt(checks)
+        except (TooLarge, torch.OutOfMemoryError):
+            found.unprobed.append(limit)
+        except Rejected as failed:
+            (found.unprobed if failed.status == "unchecked" else found.limits).append(limit)
+            found.notes.append(f"{limit}: {failed.reason}")
+            broken = limit != "nondeterministic"  # a stray write or a sticky CUDA error may have spoilt the process
+    if "int32" in found.limits:
+        session.restart()
+        fails_sooner(checks, found)
+    return found
+
+
+def fails_sooner(checks: Checks, found: Findings) -> None:
+    """The guard for int32 lets through everything under 2**31 elements, so that much must be right."""
+    try:
+        int32(checks, past=False)
+    except (TooLarge, torch.OutOfMemoryError, Rejected) as failed:
+        if isinstance(failed, Rejected) and failed.status != "unchecked":  # as when its own allocation finds no room
+            raise
+        found.notes.append("the card is too small to check inputs just under 2**31 elements")

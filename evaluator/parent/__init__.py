@@ -1,0 +1,1 @@
+"""The warm parent process, which forks and contains all the others."""

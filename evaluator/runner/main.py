@@ -1,0 +1,234 @@
+"""The process that runs a candidate. It sees inputs and returns results; it never sees what is expected."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from triton.runtime.jit import JITFunction
+
+from evaluator.runner import conduct, fences, interpreter
+from evaluator.runner.timed_calls import TimedCalls
+from evaluator.runtime import launch
+from evaluator.runtime.load import load
+from evaluator.runtime.results import as_list
+from evaluator.shared import build_cache, fake_gpu
+from evaluator.shared.faults import Rejected, blamed
+from evaluator.shared.mailbox import Opened, Slot
+from evaluator.shared.messages import CANDIDATE, NO_LAUNCH, CallTime, TimedCall
+from evaluator.spec.records import Machine
+
+
+@dataclass
+class Entrant:
+    """An implementation that the runner has loaded: the candidate, a champion or a rival."""
+
+    run: Callable[..., Any]
+    folder: Path
+    first_call: float | None = None  # microseconds
+
+
+class Runner:
+    """A runner's process. Each public method answers one of the judge's messages."""
+
+    def __init__(self, shared_memory: int | None = None) -> None:
+        self.gpu = shared_memory is None
+        self.device = torch.device("cuda", 0) if self.gpu else torch.device("cpu")
+        self.mailbox = Opened(shared_memory)
+        self.entrants: dict[str, Entrant] = {}
+        self.snapshot: conduct.Snapshot | None = None
+        self.own: set[str] = set()  # names of the kernels that the entrants brought along
+        self.launches = 0  # in the interpreter
+        self.inputs: dict[str, fences.Fenced] = {}
+        self.results: dict[str, torch.Tensor] = {}
+
+    def start(self, machine: dict[str, Any], compile_cache: str | None = None) -> None:
+        if compile_cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["HOME"] = compile_cache
+        build_cache.use(Path(compile_cache or Path.cwd()) / "triton")
+        if not self.gpu:
+            fake_gpu.fake_gpu_queries(Machine.model_validate(machine))
+            interpreter.install(self.count_launch)
+            return
+        torch.cuda.set_stream(
+            torch.cuda.Stream()
+        )  # on the default stream, a launch that ignores the caller's would pass
+        self.note_own_kernels()
+        self.timed = TimedCalls(self.mailbox)
+        if not compile_cache:  # rivals' host times are taken before CUPTI attaches, which slows every launch
+            self.rehearse()
+
+    def rehearse(self) -> None:
+        """CUDA loads each of PyTorch's kernels at its first launch. Do that now, while the candidate is being built."""
+        self.timer()
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            with conduct.Watch(Path.cwd(), [], self.device).watching():
+                values = torch.zeros(3, 3, dtype=dtype, device=self.device)
+            fences.first_breach([fences.placed("", values, layout) for layout in ("dense", "transposed")])
+
+    def timer(self) -> str | None:
+        return self.timed.timer.name if self.gpu else None
+
+    def count_launch(self, kernel: Any) -> None:
+        self.launches += conduct.is_own(kernel)
+
+    def note_own_kernels(self) -> None:
+        compile_triton, compile_cuda = JITFunction._do_compile, launch.compile_cubin
+
+        def triton_kernel(kernel: Any, *args: Any, **named: Any) -> Any:
+            compiled = compile_triton(kernel, *args, **named)
+            self.own |= {compiled.name} if conduct.is_own(kernel) else set()
+            return compiled
+
+        def cuda_kernel(path: Path, name: str, defines: dict[str, Any], arch: int) -> tuple[bytes, str]:
+            self.own.add(name.partition("<")[0])
+            return compile_cuda(path, name, defines, arch)
+
+        JITFunction._do_compile, launch.compile_cubin = triton_kernel, cuda_kernel
+
+    def open_mailbox(self, handle: str, size: int) -> None:
+        self.mailbox.open(handle, size)
+
+    def load(self, name: str, folder: str, entry: str, out: str) -> None:
+        if name == CANDIDATE:
+            self.snapshot = conduct.Snapshot()
+        build_cache.LayeredCache.layers.insert(
+            len(build_cache.LayeredCache.layers) if name == CANDIDATE else 0, Path(out)
+        )
+        with blamed(Path(folder), self.gpu, loading=True):
+            self.entrants[name] = Entrant(load(Path(folder), entry, Path(out)), Path(folder))
+        self.settle()
+
+    def settle(self) -> None:
+        """Ends every turn: the judge reads the mailbox next."""
+        if self.snapshot:
+            self.snapshot.check()
+        if self.gpu:
+            torch.cuda.synchronize()
+
+    def invoke(self, name: str, *args: Any) -> Any:
+        entrant, start = self.entrants[name], time.perf_counter()
+        with blamed(entrant.folder, self.gpu):
+            result = entrant.run(*args)
+        entrant.first_call = entrant.first_call or (time.perf_counter() - start) * 1e6
+        return result
+
+    def call(
+        self,
+        args: dict[str, Any],
+        results: dict[str, Slot],
+        earlier: dict[str, Slot],
+        returns: list[str],
+        allowed: list[str],
+        how: str,
+    ) -> int:
+        """One watched call. `how` is a layout for new inputs; or "again" or "graph", on the last call's tensors.
+
+        Sends back the results, the inputs as they are now, and the last call's results as they are now.
+        Returns the number of launches in the interpreter so far.
+        """
+        slots = {name: arg for name, arg in args.items() if isinstance(arg, dict)}
+        kept = self.results if earlier else {}
+        if how not in ("again", "graph"):
+            self.inputs, self.results = {}, {}
+            self.inputs = {name: fences.placed(name, self.mailbox[slot], how) for name, slot in slots.items()}
+        tensors = {name: each.tensor for name, each in self.inputs.items()}
+        values = [tensors.get(name, arg) for name, arg in args.items()]
+        watch = conduct.Watch(self.entrants[CANDIDATE].folder, allowed, self.device)
+        if how == "graph":
+            returned = self.replay(values, slots, returns)
+        else:
+            self.refill(slots if how == "again" else {})
+            with watch.watching():
+                returned = as_list(self.invoke(CANDIDATE, *values), returns)
+        self.settle()
+        if watch.arithmetic:
+            raise Rejected("rule_broken", watch.arithmetic + ("" if self.gpu or self.launches else NO_LAUNCH))
+        conduct.check_results(returned, returns, tensors, results | slots)
+        if breach := fences.first_breach([*self.inputs.values(), *watch.allocations]):
+            raise Rejected("rule_broken", breach)
+        self.results = {name: result for name, result in zip(returns, returned, strict=True) if name not in tensors}
+        for sent, places in [(self.results, results), (tensors, slots), (kept, earlier)]:
+            for name, slot in places.items():
+                self.mailbox[slot].copy_(sent[name].detach())
+        if how in ("spaced", "padded") and (
+            spoilt := [name for name, each in self.inputs.items() if each.wrote_between()]
+        ):
+            raise Rejected("rule_broken", f"a kernel wrote between the elements of {spoilt[0]}")
+        self.settle()
+        return self.launches
+
+    def refill(self, slots: dict[str, Slot]) -> None:
+        """New values in the same tensors, as another kernel would leave them: with no sign that PyTorch can see."""
+        for name, slot in slots.items():
+            self.inputs[name].tensor.data.copy_(self.mailbox[slot])
+
+    def replay(self, values: list[Any], slots: dict[str, Slot], returns: list[str]) -> list[Any]:
+        graph = torch.cuda.CUDAGraph()
+        with blamed(self.entrants[CANDIDATE].folder):
+            graph.capture_begin()
+            returned = as_list(self.invoke(CANDIDATE, *values), returns)
+            graph.capture_end()
+            for _ in range(2):  # the second replay shows state that the first left behind
+                for result in returned:
+                    result.zero_()
+                self.refill(slots)
+                graph.replay()
+            torch.cuda.synchronize()
+        return returned
+
+    def stage(self, key: str, **stage: Any) -> None:
+        self.timed.stage(key, **stage)
+        self.settle()
+
+    def unstage(self) -> None:
+        self.inputs, self.results = {}, {}
+        self.timed.clear()
+
+    def warm(self, name: str, keys: list[str]) -> float | None:
+        """Returns the time of this entrant's very first call."""
+        for key in keys:
+            self.timed.warm(key, name, functools.partial(self.invoke, name), self.entrants[name].run)
+        self.settle()
+        return self.entrants[name].first_call
+
+    def time_host(self, calls: list[list[Any]]) -> list[float]:
+        with blamed(self.entrants.get(CANDIDATE, next(iter(self.entrants.values()))).folder):
+            times = self.timed.on_host(list(map(TimedCall._make, calls)))
+        self.settle()
+        return times
+
+    def time_gpu(self, calls: list[list[Any]], strict: bool, has_cuda: bool) -> list[CallTime]:
+        ordered = list(map(TimedCall._make, calls))
+        spans = self.timed.on_gpu(ordered)
+        self.settle()
+        ours = [span for span, call in zip(spans, ordered, strict=True) if call.entrant == CANDIDATE]
+        if any(span.escaped for span in ours):
+            raise Rejected(
+                "rule_broken", "work ran on another stream, unordered with the caller's; use the current stream"
+            )
+        for name in {name for span in ours for name in span.names} if strict else ():
+            if conduct.foreign(name, self.own, has_cuda):
+                raise Rejected("rule_broken", f"the library kernel {name[:120]} ran for it. {conduct.ADVICE}")
+        if self.timed.timer.name == "cupti" and any(not span.names for span in ours):
+            raise Rejected("rule_broken", "a timed call launched nothing, so its result can't be of its inputs")
+        return [
+            CallTime(span.microseconds, len(span.names), [*zip(span.names[:8], span.lengths, strict=False)])
+            for span in spans
+        ]
+
+    def fetch(self, key: str, draw: int, slots: dict[str, Slot]) -> None:
+        self.timed.fetch(key, draw, slots)
+        self.settle()
+
+    def generated(self) -> list[str]:
+        """An entrant that generates code keeps it in a list on its `run`."""
+        return [text for entrant in self.entrants.values() for text in getattr(entrant.run, "generated", [])]
+
+    def empty_cache(self) -> None:
+        self.inputs, self.results = {}, {}
+        torch.cuda.empty_cache()

@@ -1,0 +1,1 @@
+"""What more than one of the evaluator's processes uses."""

@@ -1,0 +1,106 @@
+"""A candidate: source files and the function to call."""
+
+import hashlib
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from evaluator.spec.errors import InputError
+from evaluator.spec.files import read_text
+
+MAX_CANDIDATE_BYTES = 500_000
+MAX_CANDIDATE_FILES = 32
+SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".cxx", ".h", ".hpp")
+NAMES_CUDA = re.compile(r"""["']([\w.-]+\.(?:cu|cuh|h|hpp))["']""")
+NEEDS_NVCC = re.compile(r"^[ \t]*(import extension\b(?!\.)|from extension import\b)|\bload_inline\(", re.MULTILINE)
+DEFINES_RUN = re.compile(r"^(def run\b|run *[=:]|from .* import .*\brun\b)", re.MULTILINE)
+
+Language = Literal["triton", "cuda", "extension"]
+
+
+class Candidate(BaseModel):
+    """One implementation of an op: source files, and the function to call."""
+
+    model_config = ConfigDict(frozen=True)
+
+    files: dict[str, str]
+    entry: str  # file:function
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(ascii((sorted(self.files.items()), self.entry)).encode()).hexdigest()[:12]
+
+    @property
+    def main(self) -> str:
+        return self.entry.partition(":")[0]
+
+    @property
+    def language(self) -> Language:
+        if not self.main.endswith(".py") or any(NEEDS_NVCC.search(text) for text in self.files.values()):
+            return "extension"
+        return (
+            "cuda"
+            if any("__global__ " in text or name.endswith(".cu") for name, text in self.files.items())
+            else "triton"
+        )
+
+    def write(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8")
+
+
+def candidate_from(files: dict[str, str], entry: str | None = None) -> Candidate:
+    """`entry` is file:function; by default the `run` of the main file."""
+    if len(files) > MAX_CANDIDATE_FILES:
+        raise InputError(f"a candidate may have {MAX_CANDIDATE_FILES} files at most, not {len(files)}")
+    if sum(len(text.encode(errors="replace")) for text in files.values()) > MAX_CANDIDATE_BYTES:
+        raise InputError(f"a candidate may have {MAX_CANDIDATE_BYTES:,} bytes at most")
+    for name, text in files.items():
+        plain = len(name) < 200 and all(re.fullmatch(r"\w[\w.+-]*", part, re.ASCII) for part in name.split("/"))
+        if not plain or not name.endswith(SUFFIXES) or any(str(up) in files for up in PurePosixPath(name).parents):
+            raise InputError(
+                f"{name!r} is no name for a source file: use a plain one that ends in {', '.join(SUFFIXES)}"
+            )
+        if re.search("[\0\ud800-\udfff]", text):
+            raise InputError(f"{name} holds characters that are not text")
+    return Candidate(files=dict(sorted(files.items())), entry=entry or f"{main_file(files)}:run")
+
+
+def main_file(files: dict[str, str]) -> str:
+    python = [name for name in files if name.endswith(".py")]
+    runners = [name for name in python if DEFINES_RUN.search(files[name])]
+    bindings = [name for name, text in files.items() if name.endswith((".cpp", ".cu")) and "PYBIND11_MODULE" in text]
+    choices = runners or bindings or python
+    usual = [name for name in ("kernel.py", "main.py", "main.cpp") if name in choices]
+    if len(choices) == 1 or usual:
+        return (usual or choices)[0]
+    if choices:
+        raise InputError(f"can't tell which of {', '.join(choices)} to call: name the one with `run` kernel.py")
+    raise InputError("the candidate has nothing to call: it needs a .py file that defines `run`, or a main.cpp")
+
+
+def read_candidate(path: Path) -> Candidate:
+    """A folder of sources, or one file. A launcher brings along the CUDA files that it names, and their headers."""
+    if path.is_dir():
+        found = (file for file in path.rglob("*") if file.suffix in SUFFIXES and file.is_file())
+        visible = (file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts))
+        paths = {file.relative_to(path).as_posix(): file for _, file in zip(range(1000), visible, strict=False)}
+        if len(paths) > MAX_CANDIDATE_FILES:
+            raise InputError(f"{path}: a candidate may have {MAX_CANDIDATE_FILES} files at most")
+    else:
+        paths = {"kernel.py" if path.suffix.lower() == ".py" else path.name: path}
+        unread = [path]
+        while unread and len(paths) <= MAX_CANDIDATE_FILES:
+            for name in NAMES_CUDA.findall(read_text(unread.pop(), MAX_CANDIDATE_BYTES, "a candidate")):
+                if name not in paths and os.path.isfile(path.parent / name):
+                    paths[name] = path.parent / name
+                    unread.append(paths[name])
+    files = {name: read_text(file, MAX_CANDIDATE_BYTES, "a candidate") for name, file in paths.items()}
+    try:
+        return candidate_from(files)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,117 @@
+"""An op as it travels: the text of its spec and of its reference."""
+
+import ast
+import base64
+import contextlib
+import functools
+import hashlib
+import tomllib
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from evaluator.spec.candidate import Candidate
+from evaluator.spec.errors import InputError, Unjudged
+from evaluator.spec.files import read_text
+from evaluator.spec.schema import Spec, identifier
+
+MAX_SPEC_BYTES = 256_000
+MAX_BLOB_BYTES = 32 * 2**20  # of all an op's recorded inputs, which travel with each job
+
+
+class Op(BaseModel):
+    """A function to make fast: its spec and its reference, as text."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    spec_text: str
+    reference: str
+    blobs: dict[str, str] = {}  # the files of recorded inputs by name, in base64
+
+    @property
+    def spec(self) -> Spec:
+        return parse_spec(self.spec_text)
+
+    @property
+    def hash(self) -> str:
+        """Changes with anything that bears on a verdict, and not with comments, the description or counts of calls."""
+        meaning = self.spec.model_dump(exclude={"description"}, exclude_defaults=True)
+        for workload in meaning["workloads"] if "calls" in self.spec.usage_keys else ():
+            workload.pop("calls", None)
+        blobs = "".join(digest(text) for _, text in sorted(self.blobs.items()))
+        return hashlib.sha256(f"{meaning!r}\n{self.reference}{blobs}".encode()).hexdigest()[:12]
+
+    @property
+    def baseline(self) -> Candidate:
+        """What the entry point runs where no kernel has won."""
+        return Candidate(files={"reference.py": self.reference}, entry=f"reference.py:{self.spec.baseline}")
+
+
+@functools.lru_cache(maxsize=256)
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def described(error: ValidationError) -> str:
+    """The first complaint, with its place. A misspelt key explains the rest; of a union's, the deepest says most."""
+    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    first = [problem for problem in problems if problem["loc"][:2] == problems[0]["loc"][:2]]
+    problem = max(first, key=lambda problem: len(problem["loc"]))
+    parts = [str(part) for part in problem["loc"] if str(part).isidentifier() and part not in ("Axis", "int", "str")]
+    message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(parts)}: {message}" if parts else message
+
+
+@functools.lru_cache(maxsize=256)
+def parse_spec(text: str) -> Spec:
+    try:
+        return Spec.model_validate(tomllib.loads(text))
+    except ValidationError as error:
+        raise InputError(described(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid TOML: {error}") from None
+
+
+def read_blobs(folder: Path, spec: Spec) -> dict[str, str]:
+    names = sorted({place.partition(":")[0] for recorded in spec.recorded.values() for place in recorded.values()})
+    try:
+        if sum((folder / name).stat().st_size for name in names) > MAX_BLOB_BYTES:
+            raise InputError(f"{folder} is too large: recorded inputs may have {MAX_BLOB_BYTES:,} bytes at most")
+        return {name: base64.b64encode((folder / name).read_bytes()).decode() for name in names}
+    except OSError as error:
+        raise InputError(f"can't read {error.filename}, which a workload names: {error.strerror}") from None
+
+
+def read_op(folder: Path) -> Op:
+    spec_path, reference_path = folder / "spec.toml", folder / "reference.py"
+    op = Op(
+        name=folder.name,
+        spec_text=read_text(spec_path, MAX_SPEC_BYTES, "a spec"),
+        reference=read_text(reference_path, MAX_SPEC_BYTES, "a reference"),
+    )
+    with contextlib.suppress(ValueError, RecursionError):  # which is reported below
+        if why := "unjudged" in op.spec_text and tomllib.loads(op.spec_text).get("unjudged"):
+            raise Unjudged(op.name, str(why))
+    try:
+        identifier(op.name)
+        spec = op.spec
+    except (InputError, ValueError) as error:
+        raise InputError(f"{spec_path}: {error}. Correct it; docs/ops.md has the format") from None
+    try:
+        tree = ast.parse(op.reference)
+    except SyntaxError as error:
+        raise InputError(f"{reference_path}:{error.lineno}: {error.msg}. Correct the reference") from None
+    except (MemoryError, RecursionError):
+        raise InputError(f"{reference_path} is nested too deeply for Python. Simplify it") from None
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for name in ("run", spec.baseline):
+        if name not in functions:
+            raise InputError(f"{reference_path} has no function `{name}`. Add `def {name}({', '.join(spec.args)})`")
+        taken = [arg.arg for arg in (*functions[name].args.posonlyargs, *functions[name].args.args)]
+        if taken[: len(spec.args)] != list(spec.args) and not functions[name].args.vararg:
+            raise InputError(
+                f"{reference_path}: `{name}` takes ({', '.join(taken)}), but the spec's [args] are "
+                f"({', '.join(spec.args)}). Make them agree, in order"
+            )
+    return op.model_copy(update={"blobs": read_blobs(folder / "blobs", spec)})

@@ -1,0 +1,320 @@
+"""An op's spec: its arguments, axes, dtypes and workloads. docs/ops.md describes the format."""
+
+import itertools
+import keyword
+import math
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from evaluator.runtime.signature import FUNCTIONS, Point, compiled, shape_of, value
+
+MOST_WORKLOADS = 1000
+ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+ITEM_BYTES |= {"int64": 8, "int32": 4, "int16": 2, "int8": 1, "uint8": 1, "bool": 1}
+SCALAR_TYPES: dict[str, list[type]] = {"int": [int], "float": [int, float], "bool": [bool]}
+ALIASES = {"fp64": "float64", "double": "float64", "fp32": "float32", "float": "float32"}
+ALIASES |= {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "long": "int64", "int": "int32"}
+
+
+def dtype_name(text: str) -> str:
+    name = text.strip().lower().removeprefix("torch.")
+    if (name := ALIASES.get(name, name)) not in ITEM_BYTES:
+        raise ValueError(f"{text!r} is no dtype; use one of {', '.join(ITEM_BYTES)}")
+    return name
+
+
+def identifier(text: str) -> str:
+    if not (text.isascii() and text.isidentifier()) or keyword.iskeyword(text) or text.startswith("_"):
+        raise ValueError(f"{text!r} is no name: use letters, digits and underscores, starting with a letter")
+    return text
+
+
+Name = Annotated[str, AfterValidator(identifier)]
+Size = Annotated[StrictInt, Field(ge=0)] | Annotated[str, Field(max_length=200)]
+
+
+class Strict(BaseModel):
+    """A part of a spec. It can't be changed, and an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Axis(Strict):
+    """A free axis. With `rank` it stands for several dimensions, and the bounds hold for each."""
+
+    min: Size = 1
+    max: Size | None = None
+    multiple_of: StrictInt = Field(default=1, ge=1)
+    rank: tuple[Annotated[StrictInt, Field(ge=0)], Annotated[StrictInt, Field(ge=1, le=8)]] | None = None
+
+
+class Arg(Strict):
+    """One argument of an op: a tensor or a scalar."""
+
+    shape: list[Size] | None = None
+    dtype: str | None = None
+    in_place: bool = False
+    as_built: bool = False
+    finite: bool = False
+    reads: Size | None = None
+    range: tuple[StrictInt | str, StrictInt | str] | None = None
+
+    type: Literal["int", "float", "bool"] | None = None
+    values: list[bool | int | float] = []
+    none_means: Size | None = None
+    dim_of: str | None = None
+
+    @model_validator(mode="after")
+    def is_tensor_or_scalar(self) -> Self:
+        scalar = self.model_fields_set & {"type", "values", "none_means", "dim_of"}
+        if not (self.type and scalar == self.model_fields_set) and (scalar or self.shape is None or not self.dtype):
+            raise ValueError("a tensor needs `shape` and `dtype`, a scalar needs `type`, and neither takes the other's")
+        if strays := [item for item in self.values if type(item) not in SCALAR_TYPES[self.type or ""]]:
+            raise ValueError(f"`values` holds {strays[0]}, which is no {self.type}")
+        return self
+
+
+class Tolerance(Strict):
+    """A wider allowance, with the reason for it."""
+
+    factor: float = Field(ge=1, allow_inf_nan=False)
+    reason: str = Field(min_length=1)
+
+
+class Usage(Strict):
+    """What a workload may say besides its point."""
+
+    calls: float = Field(default=1, gt=0, allow_inf_nan=False)
+    recorded: dict[str, Annotated[str, Field(pattern=r"^\w[\w.-]*\.safetensors:.+$")]] = {}  # by argument: file:key
+
+
+class Spec(Strict):
+    """An op's spec.toml: which calls are valid, and which are timed."""
+
+    description: str = ""
+    baseline: Name = "run"
+    returns: list[Name] = ["output"]
+    allow: list[str] = []
+    constraints: list[Annotated[str, Field(max_length=200)]] = []
+    tolerance: Tolerance | None = None
+    tf32: bool = False
+    axes: dict[Name, Annotated[StrictInt, Field(ge=0)] | Axis] = {}
+    dtypes: dict[Name, Annotated[list[Annotated[str, AfterValidator(dtype_name)]], Field(min_length=1)]] = {}
+    args: dict[Name, Arg]
+    workloads: list[dict[str, Any]] = Field(min_length=1)
+
+    @cached_property
+    def free(self) -> dict[str, Axis]:
+        return {name: axis for name, axis in self.axes.items() if isinstance(axis, Axis)}
+
+    @cached_property
+    def tensors(self) -> dict[str, Arg]:
+        return {name: arg for name, arg in self.args.items() if arg.shape is not None}
+
+    @cached_property
+    def scalars(self) -> dict[str, Arg]:
+        """The scalars that are not axes as well."""
+        return {name: arg for name, arg in self.args.items() if arg.type and name not in self.axes}
+
+    @cached_property
+    def rules(self) -> list[str]:
+        """What every valid call satisfies. A numeric bound is not among them: past it, the reference serves."""
+        rules = list(self.constraints)
+        for name, axis in self.free.items():
+            if axis.rank is None:
+                rules += [f"{name} % {axis.multiple_of} == 0"] if axis.multiple_of > 1 else []
+                rules += [f"{name} >= {axis.min}"] if isinstance(axis.min, str) else []
+                rules += [f"{name} <= {axis.max}"] if isinstance(axis.max, str) else []
+        return rules
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:
+        """What a promoted op needs of the spec, as plain data."""
+        args = {
+            name: arg.model_dump(exclude_defaults=True, exclude={"values", "reads"}) for name, arg in self.args.items()
+        }
+        for name, arg in self.tensors.items():
+            args[name]["dtype"] = arg.dtype if arg.dtype in self.dtypes else dtype_name(arg.dtype or "")
+        axes = self.model_dump(mode="json", include={"axes"}, exclude_none=True)["axes"]
+        return {"axes": axes, "dtypes": self.dtypes, "args": args, "rules": self.rules, "returns": self.returns}
+
+    @cached_property
+    def points(self) -> list[Point]:
+        """The workloads, with lists multiplied out and what was left out filled in."""
+        return list({self.label(point): point for point, _ in self.expanded}.values())
+
+    @cached_property
+    def calls(self) -> dict[str, float]:
+        """By workload, how often it is called: its weight."""
+        calls: dict[str, float] = {}
+        for point, usage in self.expanded:
+            calls[self.label(point)] = calls.get(self.label(point), 0) + usage.calls
+        return calls
+
+    @cached_property
+    def recorded(self) -> dict[str, dict[str, str]]:
+        """By workload, the arguments whose values come from a file."""
+        return {self.label(point): usage.recorded for point, usage in self.expanded if usage.recorded}
+
+    @cached_property
+    def usage_keys(self) -> set[str]:
+        return Usage.model_fields.keys() - {*self.free, *self.dtypes, *self.scalars}
+
+    @cached_property
+    def expanded(self) -> list[tuple[Point, Usage]]:
+        found: list[tuple[Point, Usage]] = []
+        for workload in self.workloads:
+            usage = Usage.model_validate({key: item for key, item in workload.items() if key in self.usage_keys})
+            if strays := usage.recorded.keys() - self.tensors.keys():
+                raise ValueError(f"a workload has recorded values for {min(strays)!r}, which is no tensor argument")
+            choices = {name: self.choices(name, item) for name, item in workload.items() if name not in self.usage_keys}
+            if math.prod(map(len, choices.values())) + len(found) > MOST_WORKLOADS:
+                raise ValueError(f"a spec may have {MOST_WORKLOADS} workloads at most")
+            for values in itertools.product(*choices.values()):
+                found.append((self.completed(dict(zip(choices, values, strict=True))), usage))
+        return found
+
+    def choices(self, name: str, given: Any) -> list[Any]:
+        if name not in {*self.free, *self.dtypes, *self.scalars}:
+            raise ValueError(f"a workload sets {name!r}, which is no free axis, dtype variable or scalar")
+        one_shape = name in self.free and self.free[name].rank and isinstance(given, list) and given
+        if not isinstance(given, list) or (one_shape and not isinstance(given[0], list)):
+            return [given]
+        if not given:
+            raise ValueError(f"a workload gives no value for {name}")
+        return given
+
+    def completed(self, given: Point) -> Point:
+        point: Point = {}
+        for name, axis in self.free.items():
+            if name not in given:
+                raise ValueError(f"the workload {given} gives no value for the axis {name}")
+            sizes = given[name] if axis.rank else [given[name]]
+            if not isinstance(sizes, list | tuple) or any(type(size) is not int or size < 1 for size in sizes):
+                raise ValueError(f"a workload has {name} = {given[name]!r}; sizes are whole numbers from 1")
+            point[name] = tuple(sizes) if axis.rank else given[name]
+        for name, dtypes in self.dtypes.items():
+            point[name] = dtype_name(str(given.get(name, dtypes[0])))
+        for name, arg in self.scalars.items():
+            scalar: Any = given.get(name, arg.values[0] if arg.values else None)
+            if type(scalar) not in SCALAR_TYPES[arg.type or ""]:
+                raise ValueError(f"the workload {given} needs {name} as {arg.type}")
+            point[name] = float(scalar) if arg.type == "float" else scalar
+        if problem := self.problem(point):
+            raise ValueError(f"the workload {self.label(point)} does not fit the spec: {problem}")
+        if empty := [name for name in self.tensors if 0 in self.shape(name, point)]:
+            raise ValueError(f"the workload {self.label(point)} leaves {empty[0]} with no elements")
+        return point
+
+    def problem(self, point: Point) -> str | None:
+        """Why a point is outside the spec, if it is."""
+        names = self.names(point)
+        for name, axis in self.free.items():
+            sizes = point[name] if axis.rank else [point[name]]
+            low, high = self.bounds(name, point)
+            if axis.rank and len(sizes) < axis.rank[0]:
+                return f"{name} needs {axis.rank[0]} dimensions or more"
+            if not all(low <= size <= high for size in sizes):
+                return f"{name} must lie between {low} and {high}"
+        for name, dtypes in self.dtypes.items():
+            if point[name] not in dtypes:
+                return f"{name} must be {' or '.join(dtypes)}"
+        if any(type(size) is not int or size < 0 for name in self.tensors for size in self.shape(name, point)):
+            return "every size must be a whole number from 0"
+        for name, arg in self.scalars.items():
+            if arg.dim_of and not -(rank := len(self.shape(arg.dim_of, point))) <= point[name] < rank:
+                return f"{name} must be a dimension of {arg.dim_of}"
+        return next((f"{rule} must hold" for rule in self.rules if not value(rule, names)), None)
+
+    def names(self, point: Point) -> Point:
+        return {name: axis for name, axis in self.axes.items() if isinstance(axis, int)} | point
+
+    def bounds(self, name: str, point: Point) -> tuple[int, float]:
+        axis, names = self.free[name], self.names(point)
+        return value(axis.min, names), math.inf if axis.max is None else value(axis.max, names)
+
+    def shape(self, tensor: str, point: Point) -> tuple[int, ...]:
+        return shape_of(self.args[tensor].shape or [], self.names(point))
+
+    def dtype(self, tensor: str, point: Point) -> str:
+        dtype = self.signature["args"][tensor]["dtype"]
+        return point[dtype] if dtype in self.dtypes else dtype
+
+    def elements(self, point: Point) -> int:
+        """The size of the largest input that depends on a free axis."""
+        sizes = [math.prod(self.shape(name, point)) for name in self.tensors if self.axes_of(name)]
+        return max(sizes, default=0)
+
+    def input_bytes(self, point: Point) -> int:
+        return sum(math.prod(self.shape(name, point)) * ITEM_BYTES[self.dtype(name, point)] for name in self.tensors)
+
+    def read_bytes(self, point: Point) -> int:
+        """What a call must read: every input, but of a table only the rows that its `reads` counts."""
+        total = 0
+        for name, arg in self.tensors.items():
+            shape = list(self.shape(name, point))
+            if arg.reads is not None and shape:
+                shape[0] = min(shape[0], value(arg.reads, self.names(point)))
+            total += math.prod(shape) * ITEM_BYTES[self.dtype(name, point)]
+        return total
+
+    def axes_of(self, tensor: str) -> set[str]:
+        dims = [dim for dim in self.args[tensor].shape or [] if isinstance(dim, str)]
+        return {name for dim in dims for name in compiled(dim).co_names if name in self.free}
+
+    def label(self, point: Point) -> str:
+        def spelled(item: Any) -> str:
+            return "x".join(map(str, item)) if isinstance(item, tuple | list) else str(item).removesuffix(".0")
+
+        return " ".join(f"{name}={spelled(item)}" for name, item in point.items()) or "the only size"
+
+    @model_validator(mode="after")
+    def is_coherent(self) -> Self:
+        if not self.tensors:
+            raise ValueError("an op needs at least one tensor argument")
+        if clash := set(self.dtypes) & {*self.axes, *self.args} or set(self.axes) & set(self.tensors):
+            raise ValueError(f"{min(clash)!r} names two things")
+        bare = {dim for arg in self.tensors.values() for dim in arg.shape or []}
+        for name, axis in self.free.items():
+            if name not in bare and name not in self.args:
+                raise ValueError(f"the axis {name} is no tensor's dimension and no scalar, so no call could set it")
+            if axis.rank and axis.rank[0] > axis.rank[1]:
+                raise ValueError(f"the rank of {name} is [lowest, highest]")
+        for name, arg in self.scalars.items():
+            if arg.dim_of not in (None, *self.tensors):
+                raise ValueError(f"dim_of in {name} names {arg.dim_of!r}, which is no tensor argument")
+        for name in self.returns:
+            if self.returns.count(name) > 1:
+                raise ValueError(f"returns names {name} twice")
+            if name in self.args and not self.args[name].in_place:
+                raise ValueError(f"returns names the argument {name}, which is not in_place")
+        if not self.returns and not any(arg.in_place for arg in self.tensors.values()):
+            raise ValueError("the op returns nothing and writes nothing")
+        self.check_dtypes()
+        self.check_expressions()
+        try:
+            _ = self.signature, self.points
+        except (TypeError, ArithmeticError, LookupError) as error:
+            raise ValueError(f"an expression fails on a workload: {error}") from None
+        return self
+
+    def check_dtypes(self) -> None:
+        for name, arg in self.tensors.items():
+            try:
+                dtypes = self.dtypes.get(arg.dtype or "") or [dtype_name(arg.dtype or "")]
+            except ValueError as error:
+                raise ValueError(f"args.{name}: {error}, or a name from [dtypes]") from None
+            if arg.range and all("float" in dtype for dtype in dtypes):
+                raise ValueError(f"args.{name}: `range` is for integers; build bounded floats in `inputs`")
+
+    def check_expressions(self) -> None:
+        known = {*self.axes, *self.scalars, *FUNCTIONS}
+        expressions: list[Any] = [*self.constraints]
+        expressions += [bound for axis in self.free.values() for bound in (axis.min, axis.max)]
+        for arg in self.args.values():
+            expressions += [*(arg.shape or []), *(arg.range or []), arg.none_means, arg.reads]
+        for expression in expressions:
+            if isinstance(expression, str) and (unknown := set(compiled(expression).co_names) - known):
+                raise ValueError(f"{expression!r} uses {min(unknown)!r}, which is no axis or scalar")
