@@ -1,6 +1,7 @@
-"""Every kernel in tests/trials gets the verdict that verdicts.tsv gives it."""
+"""Every kernel in tests/trials gets the verdict that verdicts.tsv gives it, and a wrong one for its own fault."""
 
 import csv
+import re
 from pathlib import Path
 
 import pytest
@@ -23,11 +24,10 @@ def test_trial(executor, row):
 
     found = executor.evaluate(job)
 
+    assert found.status == row["status"], found.reason
     if row["verdict"] == "reject":
-        assert found.rejected, (found.status, found.reason)
-        assert (found.status == "timeout") == (path.stem == "never_returns"), found.reason
+        assert found.rejected and re.search(row["reason"], found.reason), found.reason
         return
-    assert found.status == "passed", found.reason
     allowed = {"nondeterministic"} if path.stem == "atomic_split_k" else set()
     assert set(found.limits) - allowed == set(row["verdict"].split(":")[1:]), found.notes
     assert found.weak_spec is None
