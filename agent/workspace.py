@@ -1,6 +1,8 @@
 """A workspace: its folders, its settings and its ops."""
 
 import difflib
+import os
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +10,20 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from evaluator import Candidate, InputError, Objective, Op, described, read_candidate, read_op, read_text
+from agent.identity import RECORD, as_recorded
+from evaluator import (
+    Candidate,
+    InputError,
+    Objective,
+    Op,
+    described,
+    is_source_name,
+    read_candidate,
+    read_op,
+    read_text,
+)
+
+LITTER = re.compile(r"(^|/)([.#]|__pycache__/)|(~|\.(orig|rej|bak|pyc))$")
 
 
 class Prices(BaseModel):
@@ -41,8 +56,14 @@ class Settings(BaseModel):
 
 
 def present(folder: Path) -> list[str]:
-    paths = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
-    return sorted(path.relative_to(folder).as_posix() for path in paths)
+    """The files in a folder, without what editors, file managers and Python leave beside them."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(name for name in names if not LITTER.search(name))
+
+
+def text_of(path: Path) -> str | None:
+    """For comparing a file with what was written there. None if there is no such file."""
+    return path.read_text("utf-8", "replace") if path.is_file() else None
 
 
 def stock(folder: str) -> Path:
@@ -67,7 +88,9 @@ class Workspace:
         return sorted(path.parent.name for path in self.root.glob("ops/*/spec.toml"))
 
     def recorded_ops(self) -> list[str]:
-        return sorted(path.name for path in self.root.glob("history/*") if path.is_dir())
+        return sorted(
+            path.name for path in self.root.glob("history/*/") if any(map(RECORD.fullmatch, os.listdir(path)))
+        )
 
     def known(self, name: str, also: tuple[str, ...] = ()) -> str:
         if name not in (names := [*self.op_names(), *also]):
@@ -80,15 +103,24 @@ class Workspace:
         return name
 
     def op(self, name: str) -> Op:
-        return read_op(self.root / "ops" / self.known(name))
+        return as_recorded(self.root, read_op(self.root / "ops" / self.known(name)))
 
     def starts(self, op: str) -> list[Candidate]:
         """Each file or folder in ops/<op>/start/."""
         paths = sorted(self.root.glob(f"ops/{op}/start/[!._]*"))
         return [read_candidate(path) for path in paths if path.is_dir() or path.suffix == ".py"]
 
+    def op_files(self, op: Op) -> list[str]:
+        """The files that make up an op, by their paths in the workspace. Its spec and its reference come first."""
+        starts = [f"start/{name}" for name in present(self.root / "ops" / op.name / "start")]
+        names = ["spec.toml", "reference.py", "rivals.py", *(f"blobs/{name}" for name in op.blobs)]
+        return [f"ops/{op.name}/{name}" for name in [*names, *filter(is_source_name, starts)]]
+
     def kernels(self, op: str) -> Path:
         return self.root / "kernels" / op
+
+    def is_promoted(self, op: str) -> bool:
+        return (self.kernels(op) / "routes.json").exists()
 
 
 def find_workspace(start: Path | None = None) -> Workspace:

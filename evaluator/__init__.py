@@ -7,13 +7,16 @@ from evaluator import aliases
 from evaluator.executors.base import Executor, JudgeClient
 from evaluator.executors.choose import local_cards, on_ray
 from evaluator.executors.local import LocalExecutor, detect_machine
+from evaluator.languages import LANGUAGES, OFFERED
 from evaluator.profiling.report import Profile, Row
+from evaluator.runtime import REQUIRES
+from evaluator.runtime import VERSION as RUNTIME_VERSION
 from evaluator.runtime.cache import cache_folder
 from evaluator.runtime.signature import Point, distance, nearest, value
 from evaluator.shared.subprocesses import python_calling
 from evaluator.spec.candidate import SUFFIXES as SOURCE_SUFFIXES
-from evaluator.spec.candidate import Candidate, candidate_from, read_candidate
-from evaluator.spec.cases import between, distinct_points
+from evaluator.spec.candidate import Candidate, candidate_from, is_source_name, read_candidate
+from evaluator.spec.cases import between, by_kind, distinct_points, kind_of
 from evaluator.spec.errors import InputError, MachineError, Unjudged
 from evaluator.spec.files import read_text
 from evaluator.spec.op import MAX_BLOB_BYTES, Op, described, read_op
@@ -46,16 +49,20 @@ from evaluator.spec.records import (
 from evaluator.spec.schema import ITEM_BYTES, Spec, dtype_name, identifier
 from evaluator.spec.stats import MARGIN, Speedup, geometric_mean, is_faster, won
 
-RUNTIME = Path(__file__).parent / "runtime"  # the helpers that promotion copies beside the kernels
+RUNTIME = Path(__file__).parent / "runtime"  # what promotion copies to kernels/_runtime/
 
 __all__ = [
     "BASELINE",
     "ITEM_BYTES",
+    "LANGUAGES",
     "LAUNCH_MICROSECONDS",
     "MARGIN",
     "MAX_BLOB_BYTES",
+    "OFFERED",
     "PROTECTIONS",
+    "REQUIRES",
     "RUNTIME",
+    "RUNTIME_VERSION",
     "SOURCE_SUFFIXES",
     "ArgInfo",
     "CallInfo",
@@ -92,6 +99,7 @@ __all__ = [
     "Timing",
     "Unjudged",
     "between",
+    "by_kind",
     "cache_folder",
     "candidate_from",
     "described",
@@ -102,6 +110,8 @@ __all__ = [
     "geometric_mean",
     "identifier",
     "is_faster",
+    "is_source_name",
+    "kind_of",
     "local_cards",
     "nearest",
     "on_ray",

@@ -22,6 +22,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
+@pytest.fixture(autouse=True)
+def scripted_times_stay_out_of_the_users_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
+
+
 @pytest.fixture(scope="session")
 def executor():
     """One for all tests, since starting it takes seconds."""

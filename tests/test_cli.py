@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from workspaces import AGENT, KERNEL, ROOT, WRONG, agent, environment, git, lines, logged, make_workspace, reply
+from workspaces import AGENT, KERNEL, ROOT, WRONG, agent, environment, git, lines, logged, make_workspace, reply, write
 
 
 @pytest.fixture
@@ -16,16 +16,10 @@ def root(tmp_path):
     return make_workspace(tmp_path / "my workspace").root
 
 
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    return path
-
-
 @pytest.mark.no_gpu
 def test_installed_from_a_wheel_with_no_git_identity(tmp_path):
     source, site, home = tmp_path / "source", tmp_path / "site", tmp_path / "home"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "history", "candidates"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "candidates", "*-*.json"))
     install = [
         sys.executable,
         "-m",
@@ -208,3 +202,15 @@ def test_the_repositorys_own_history_opens_and_its_kernels_are_unedited():
         assert all(history.candidate(each) for each in history.all() if each.source_hash)
         assert verify.verify_files(workspace, workspace.op(name)).status == "passed"
         assert verify.recorded_routes(history)["sm_90"].spec_hash == workspace.op(name).hash
+
+
+def test_in_a_shared_run_an_op_with_a_broken_file_drops_out(root, warm_agent):
+    for path in root.glob("ops/*"):
+        if path.name not in ("twice", "rope", "softmax", "swiglu"):
+            shutil.rmtree(path)
+    write(root / "ops/rope/spec.toml", "[axes")
+    write(root / "kernels/softmax/__init__.py", "mine")
+    write(root / "history/swiglu/0001-a.json", "{")
+    done = warm_agent(root, "iterate", "--all", "--iters", "1", expect=2)
+    assert sorted(re.findall(r"(\w+) dropped out", done.stderr)) == ["rope", "softmax", "swiglu"]
+    assert logged(root, "--op", "twice")

@@ -26,8 +26,7 @@ COMMIT_KILLS = int(os.environ.get("KERNELYARD_TEST_KILLS", "24"))
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
+def workspace(tmp_path):
     return make_workspace(tmp_path / "acme")
 
 

@@ -5,22 +5,18 @@ import json
 import subprocess
 
 import pytest
-from scripted_executor import ScriptedExecutor, costing
-from workspaces import KERNEL, agent, git, make_workspace
+from scripted_executor import costing
+from workspaces import KERNEL, agent, campaign, git, make_workspace
 
 from agent.history.store import History
 from agent.library import settling, verify
+from agent.library.revert import revert as revert_to
 from agent.library.routes import current_routes
 from agent.loop import waiting
-from agent.loop.campaign import Campaign
 from agent.proposers.base import Proposal
 from agent.proposers.tuner import Tuner
 from agent.workspace import find_workspace
 from evaluator import InputError, candidate_from
-
-
-def campaign(workspace):
-    return Campaign(workspace, workspace.op("twice"), ScriptedExecutor(), say=lambda text: None)
 
 
 def submit(workspace, *costs):
@@ -38,8 +34,7 @@ def pull(ours, theirs):
 
 
 @pytest.fixture
-def clones(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
+def clones(tmp_path):
     submit(ours := make_workspace(tmp_path / "ours"), 6)
     git(tmp_path, "clone", "ours", "theirs")
     return ours, find_workspace(tmp_path / "theirs")
@@ -118,7 +113,7 @@ def test_export_takes_the_champion_among_iterations_of_one_number(clones, tmp_pa
 
 def test_revert_tells_apart_wins_of_one_number(clones):
     def revert(to=None):
-        routes = revert.revert(ours, ours.op("twice"), "sm_90", to, "why", "test").routes
+        routes = revert_to(ours, ours.op("twice"), "sm_90", to, "why", "test").routes
         return [kernel.source_hash for kernel in routes.kernels.values()]
 
     ours, theirs = clones

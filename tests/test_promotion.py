@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 from scripted_executor import ScriptedExecutor, costing
-from workspaces import KERNEL, ROOT, agent, git, logged, make_workspace
+from workspaces import KERNEL, ROOT, agent, campaign, git, logged, make_workspace, submit
 
 from agent.history.store import History
 from agent.library import verify
@@ -21,18 +21,8 @@ from evaluator import InputError, candidate_from
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
+def workspace(tmp_path):
     return make_workspace(tmp_path / "acme")
-
-
-def campaign(workspace, op="twice", **script):
-    return Campaign(workspace, workspace.op(op), ScriptedExecutor(**script), say=lambda text: None)
-
-
-def submit(workspace, cost, files=None, op="twice", **script):
-    candidate = candidate_from({"kernel.py": costing(KERNEL, cost)} | (files or {}))
-    return campaign(workspace, op, **script).run(Proposal(author="test", candidate=candidate))
 
 
 def route(workspace, n, arch="sm_90"):
@@ -172,7 +162,7 @@ def test_revert_walks_back_through_the_champions(workspace):
     assert not verify.verify_files(workspace, workspace.op("twice")).failed
 
 
-@pytest.mark.parametrize("name", ["__init__.py", "routes.json", "_runtime/launch.py", "0001-*/kernel.py"])
+@pytest.mark.parametrize("name", ["__init__.py", "routes.json", "../_runtime/launch.py", "0001-*/kernel.py"])
 def test_a_hand_edit_is_noticed_kept_and_restored(workspace, name):
     submit(workspace, 5)
     (path,) = workspace.kernels("twice").glob(name)

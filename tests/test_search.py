@@ -1,29 +1,31 @@
 """The search's choices and limits, with scripted replies and scripted times."""
 
+import cProfile
 import importlib.metadata
+import pstats
+import re
 import threading
 
 import pytest
 from scripted_executor import ScriptedExecutor, costing
-from workspaces import KERNEL, make_workspace, reply
+from workspaces import KERNEL, ROOT, campaign, make_workspace, reply
 
 from agent.commands.campaign import prompt as print_prompt
 from agent.loop.campaign import Campaign
 from agent.loop.limits import Limits
 from agent.loop.search import Search
 from agent.prompt.rendering import render, template_folders, tokens_in
-from agent.proposers.base import from_reply
+from agent.proposers.base import from_reply, from_sources
 from agent.proposers.completion import Completion
 from agent.proposers.model import Model
 from agent.workspace import Prices, Workspace
-from evaluator import Counters, InputError, Machine, MachineError
+from evaluator import Counters, InputError, Machine, MachineError, candidate_from
 
 PLAIN = KERNEL.replace('KNOBS = {"BLOCK": [256, 512, 1024]}\n', "")
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
+def workspace(tmp_path):
     made = make_workspace(tmp_path / "acme")
     (made.root / "ops/twice/start/plain.py").unlink()
     return Workspace(made.root, made.settings.model_copy(update={"prices": Prices(input=1000, output=2000)}))
@@ -223,3 +225,32 @@ def test_a_reply_from_a_machine_without_a_gpu_is_tuned_once(workspace):
     (timed,) = search(workspace, Replies(), iters=0)
     assert (untimed.verdict, timed.verdict, len(timed.sweep)) == ("UNTIMED", "WIN", 3)
     assert not list(search(workspace, Replies(), iters=0))
+
+
+def test_only_an_edit_of_an_iteration_or_a_reply_gets_a_parent(workspace):
+    def parent(proposal, asked=None):
+        return loop.answer(proposal, asked).parent
+
+    def file(code):
+        return from_sources(candidate_from({"kernel.py": code}), "user")
+
+    loop, other = campaign(workspace), (ROOT / "tests/evaluator/samples/relu/plain.py").read_text()
+    assert parent(file(costing(PLAIN, 5))) is None
+    assert parent(file(costing(other, 20))) is None
+    assert parent(file(costing(other.replace("import torch", "import torch\nUNUSED = 12345"), 21))) == 2
+    assert parent(file(costing(PLAIN.replace("BLOCK = 256", "BLOCK = 128"), 20))) == 1
+    asked = loop.context()
+    assert [parent(from_reply(text, "user"), asked) for text in ("No code.", "None here either.")] == [1, 1]
+
+
+def test_the_work_for_a_prompt_and_a_job_grows_in_step_with_the_workloads(workspace):
+    def calls(count):
+        spec.write_text(re.sub(r"n = \[.*\]", f"n = {list(range(9, 9 * count + 1, 9))}", spec.read_text()))
+        loop = campaign(workspace)
+        with cProfile.Profile() as profile:
+            render(loop.context(), template_folders(workspace))
+            loop.jobs().first(loop.op.baseline), loop.jobs().beside(list(loop.op.spec.calls))
+        return pstats.Stats(profile).total_calls
+
+    spec = workspace.root / "ops/twice/spec.toml"
+    assert calls(1000) < 5 * calls(250)

@@ -7,9 +7,13 @@ import sys
 from pathlib import Path
 
 import psutil
+from scripted_executor import ScriptedExecutor, costing
 
 from agent.authoring.scaffold import init
+from agent.loop.campaign import Campaign
+from agent.proposers.base import Proposal
 from agent.workspace import find_workspace
+from evaluator import candidate_from
 
 ROOT = Path(__file__).parent.parent
 AGENT = [
@@ -66,6 +70,27 @@ def make_workspace(folder):
     git(folder, "add", "ops")
     git(folder, "commit", "-m", "Add twice")
     return find_workspace(folder)
+
+
+def campaign(workspace, op="twice", **script):
+    return Campaign(workspace, workspace.op(op), ScriptedExecutor(**script), say=lambda text: None)
+
+
+def submit(workspace, cost, files=None, op="twice", **script):
+    """An iteration of a kernel that is said to take this many microseconds. PyTorch takes 10."""
+    candidate = candidate_from({"kernel.py": costing(KERNEL, cost)} | (files or {}))
+    return campaign(workspace, op, **script).run(Proposal(author="test", candidate=candidate))
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def commit_all(folder, message="Mine"):
+    git(folder, "add", "--all")
+    git(folder, "commit", "-m", message)
 
 
 def git(folder, *args):

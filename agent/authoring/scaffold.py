@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from agent.templating import render_template
-from agent.vcs.commit import new_repo, require_git
-from agent.vcs.journal import commit_paths
+from agent.vcs.commit import Committer
+from agent.vcs.repo import enclosing_repo, new_repo, refuse_unless_at_rest, require_git
 from agent.workspace import present, stock, stock_kernels
-from evaluator import InputError
+from evaluator import REQUIRES, InputError
 
 IGNORED = "__pycache__/\n*.egg-info/\n/build/\n/dist/\n.venv/\n"
 
@@ -20,21 +20,23 @@ def package_name(folder: Path) -> str:
 
 def stock_files() -> dict[str, str]:
     """The stock ops. Their promoted kernels come as starting candidates, to be judged again on this user's GPU."""
-    files = {f"ops/{name}": (stock("ops") / name).read_text() for name in present(stock("ops"))}
+    files = {f"ops/{name}": (stock("ops") / name).read_text("utf-8") for name in present(stock("ops"))}
     for table in sorted(stock_kernels().glob("*/routes.json")):
-        archs = json.loads(table.read_text())["archs"]
+        archs = json.loads(table.read_bytes())["archs"]
         for kernel in (kernel for routes in archs.values() for kernel in routes["kernels"].values()):
             folder = table.parent / kernel["folder"]
             for name in present(folder):
-                files[f"ops/{table.parent.name}/start/best_{kernel['iter']:02}/{name}"] = (folder / name).read_text()
+                files[f"ops/{table.parent.name}/start/best_{kernel['iter']:02}/{name}"] = (folder / name).read_text(
+                    "utf-8"
+                )
     return files
 
 
 def init(folder: Path) -> str:
-    """Returns the name that its kernels are imported under. Nothing that is there is overwritten."""
+    """Returns the name that its kernels are imported under. It overwrites nothing, and joins a repository around it."""
     require_git()
     root, package = folder.resolve(), package_name(folder.resolve())
-    files = stock_files() | {"pyproject.toml": render_template("pyproject.toml.j2", package=package)}
+    files = stock_files() | {"pyproject.toml": render_template("pyproject.toml.j2", package=package, requires=REQUIRES)}
     files |= {f"{name}/.gitkeep": "" for name in ("candidates", "history", "kernels")}
     if root.exists() and not root.is_dir():
         raise InputError(f"{folder} is a file; give `agent init` a folder")
@@ -44,8 +46,14 @@ def init(folder: Path) -> str:
         )
     files |= {} if (root / ".gitignore").exists() else {".gitignore": IGNORED}
     files |= {} if (root / "AGENTS.md").exists() else {"AGENTS.md": render_template("AGENTS.md.j2", package=package)}
+    if repo := enclosing_repo(root):
+        refuse_unless_at_rest(repo)
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text, encoding="utf-8")
-    commit_paths(new_repo(root), [root / name for name in files], "Start a Kernelyard workspace")
+    if not repo:
+        new_repo(root)
+    committer = Committer(root)
+    with committer.locked():
+        committer.commit({}, "Start a Kernelyard workspace", also=committer.new_files(files))
     return package

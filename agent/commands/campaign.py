@@ -1,6 +1,5 @@
 """iterate, prompt, submit and mcp."""
 
-import contextlib
 import dataclasses
 import importlib.metadata
 from typing import TYPE_CHECKING, Annotated
@@ -14,9 +13,10 @@ from agent.history.record import Iteration
 from agent.history.store import History
 from agent.library.routes import current_routes
 from agent.workspace import Workspace, find_workspace
-from evaluator import InputError, Machine, MachineError, Op, Unjudged, detect_machine
+from evaluator import Executor, InputError, Machine, MachineError, Op, Unjudged, detect_machine
 
 if TYPE_CHECKING:
+    from agent.loop.campaign import Campaign
     from agent.proposers.base import Proposer
 
 ITERATIONS, IN_FLIGHT = 5, 3
@@ -54,18 +54,19 @@ def iterate(
     gpu: Card = None,
 ) -> None:
     """Propose, judge, log and promote. Run again, it goes on from the history."""
-    from agent.loop.campaign import Campaign
     from agent.loop.limits import Limits
     from agent.loop.search import Search
     from agent.proposers.tuner import Tuner
 
     workspace = workspace_for(objective)
-    ops, settings = chosen_ops(workspace, op, every), workspace.settings
+    settings, broken = workspace.settings, dict[str, InputError]()
+    ops = chosen_ops(workspace, op, every, broken)
     if money is not None and not settings.prices:
         raise InputError("--money needs `prices = { input = N, output = N }`, for a million tokens, under [tool.agent]")
     with evaluator_for(workspace, op or "all ops", ray, gpu, every=True) as (executor, progress):
         proposer = proposer_for(workspace, model, base_url, model_command, progress)
-        campaigns = [Campaign(workspace, each, executor, progress) for each in ops]
+        campaigns = open_campaigns(workspace, ops, executor, progress, broken if every else None)
+        ops = [each.op for each in campaigns]
         machine, tuning = executor.machine(), isinstance(proposer, Tuner)
         where = f"on {machine.gpu}" if machine.gpu else f"with no GPU: compiling for {machine.arch}, not timing"
         progress.show(f"{op or f'{len(ops)} ops'} {where}")
@@ -84,20 +85,62 @@ def iterate(
     for each in ops:
         if (its := [iteration for iteration in done if iteration.op == each.name]) or not every:
             show(closing(workspace, each, machine, its))
-    if search.broken:
-        raise InputError("\n".join(f"{name} dropped out: {error}" for name, error in search.broken.items()))
+    if broken := broken | search.broken:
+        raise dropped_out(broken)
 
 
-def chosen_ops(workspace: Workspace, op: str | None, every: bool) -> list[Op]:
+def chosen_ops(
+    workspace: Workspace, op: str | None, every: bool, broken: dict[str, InputError] | None = None
+) -> list[Op]:
+    """With `every`, an op that can't be read is noted in `broken`, and the others go on."""
     if (op is None) != every:
         raise InputError("give --op OP, or --all for every op")
-    ops = []
-    for name in workspace.op_names() if op is None else [op]:
-        with contextlib.suppress(*([Unjudged] if every else [])):
+    if op is not None:
+        return [workspace.op(op)]
+    ops, broken = [], {} if broken is None else broken
+    for name in workspace.op_names():
+        try:
             ops.append(workspace.op(name))
+        except Unjudged:
+            continue
+        except InputError as error:
+            drop_out(name, error, broken)
     if not ops:
-        raise InputError("this workspace has no op that can be judged; `agent add` makes one")
+        raise (
+            dropped_out(broken)
+            if broken
+            else InputError("this workspace has no op that can be judged; `agent add` makes one")
+        )
     return ops
+
+
+def open_campaigns(
+    workspace: Workspace, ops: list[Op], executor: Executor, progress: Progress, broken: dict[str, InputError] | None
+) -> list["Campaign"]:
+    """Given `broken`, an op whose promoted files were edited is noted there, and the others go on."""
+    from agent.loop.campaign import Campaign
+    from agent.vcs.repo import Blocked
+
+    campaigns = []
+    for op in ops:
+        try:
+            campaigns.append(Campaign(workspace, op, executor, progress))
+        except InputError as error:
+            if broken is None or isinstance(error, Blocked):
+                raise
+            drop_out(op.name, error, broken)
+    if not campaigns:
+        raise dropped_out(broken or {})
+    return campaigns
+
+
+def drop_out(name: str, error: InputError, broken: dict[str, InputError]) -> None:
+    tell(f"{name} drops out: {error}")
+    broken[name] = error
+
+
+def dropped_out(broken: dict[str, InputError]) -> InputError:
+    return InputError("\n".join(f"{name} dropped out: {error}" for name, error in broken.items()))
 
 
 def proposer_for(
@@ -176,10 +219,11 @@ def submit(
     with evaluator_for(workspace, op) as (executor, progress):
         proposals = [read_proposal(path, logbook.printable(author), the_op, executor) for path in paths]
         campaign = Campaign(workspace, the_op, executor, progress)
+        asked = campaign.context()
         for proposal in proposals:
             proposal.idea, proposal.again = logbook.printable(note or proposal.idea), again
             proposal.sweep = grid(proposal.candidate) if sweep and proposal.candidate else []
-            done.append(report(progress, campaign.answer(proposal)))
+            done.append(report(progress, campaign.answer(proposal, asked)))
         machine = executor.machine()
     show(closing(workspace, the_op, machine, done))
     raise typer.Exit(int(any(each.verdict == "FAILED" for each in done)))

@@ -1,6 +1,7 @@
 """The `agent` command."""
 
 import errno
+import io
 import signal
 import sys
 import traceback
@@ -34,6 +35,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "verify": library.verify,
     "revert": library.revert,
     "settle": library.settle,
+    "vendor": library.vendor,
     "init": setup.init,
     "add": interchange.add,
     "profile": interchange.profile,
@@ -56,6 +58,8 @@ def stop(number: int, _: FrameType | None) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character gets its escape
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="agent")
     except Stopped as stopped:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agent.commands.shared import AsJson, SomeOps, evaluator_for
-from agent.commands.terminal import show, tell
+from agent.commands.shared import AsJson, Replace, SomeOps, evaluator_for, write_out
+from agent.commands.terminal import ascii_json, show, tell
 from agent.history.logbook import counted
 from agent.history.store import History
 from agent.library.routes import all_routes
@@ -134,7 +134,7 @@ def profile(
 
     found = profiles.run_script(script, arguments or [], out)
     if as_json:
-        return show("\n".join(row.model_dump_json(exclude={"code", "usages"}) for row in found.rows))
+        return show("\n".join(ascii_json(row.model_dump_json(exclude={"code", "usages"})) for row in found.rows))
     show(tables.profile_page(found, top))
     return show(f"Next: agent add {out}::ROW --name NAME")
 
@@ -146,7 +146,7 @@ def export(
     iteration: Annotated[
         list[str] | None, typer.Option("--iter", help="This iteration, not the champions; may be repeated.")
     ] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Overwrite files that differ.")] = False,
+    replace: Replace = False,
 ) -> None:
     """Write ops with their kernels and measurements: as a FlashInfer Trace data set, or as ModelNew files."""
     from agent.formats.export import data_set
@@ -154,7 +154,7 @@ def export(
 
     workspace = find_workspace()
     files: dict[str, bytes] = {}
-    names = op or [name for name in workspace.op_names() if workspace.kernels(name).is_dir()]
+    names = op or [name for name in workspace.op_names() if workspace.is_promoted(name)]
     if not names or (iteration and len(names) > 1):
         raise InputError("name the op with --op" + (", for --iter" if iteration else ": nothing is promoted yet"))
     with evaluator_for(workspace, "export") as (executor, _):
@@ -174,10 +174,5 @@ def export(
                 for each, source in kernels:
                     twin = f"_{each.source_hash}" if len(history.numbered(each.iter)) > 1 else ""
                     files[f"{the_op.name}_iter_{each.iter}{twin}.py"] = to_model_new(source, the_op).encode()
-    changed = [name for name, data in files.items() if (out / name).exists() and (out / name).read_bytes() != data]
-    if changed and not replace:
-        raise InputError(f"{out / changed[0]} exists, and differs. Choose another --out, or pass --replace")
-    for name, data in files.items():
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        (out / name).write_bytes(data)
+    write_out(out, files, replace)
     show(f"Wrote {counted(len(files), 'file')} to {out}.")

@@ -1,4 +1,4 @@
-"""bench, verify and revert."""
+"""bench, verify, revert, settle and vendor."""
 
 import dataclasses
 import json
@@ -7,18 +7,18 @@ from typing import Annotated
 
 import typer
 
-from agent.commands.shared import AsJson, Card, OpName, Ray, SomeOps, evaluator_for
-from agent.commands.terminal import show, tell
+from agent.commands.shared import AsJson, Card, OpName, Ray, Replace, SomeOps, evaluator_for, write_out
+from agent.commands.terminal import ascii_json, show, tell
 from agent.history import logbook
 from agent.history.store import History
 from agent.judging.jobs import side_by_side
 from agent.report import tables
 from agent.workspace import Workspace, find_workspace
-from evaluator import Candidate, InputError, Op, detect_machine, read_candidate
+from evaluator import REQUIRES, Candidate, InputError, Op, detect_machine, read_candidate
 
 
 def promoted_ops(workspace: Workspace, names: list[str] | None) -> list[Op]:
-    return [workspace.op(name) for name in names or workspace.op_names() if names or workspace.kernels(name).is_dir()]
+    return [workspace.op(name) for name in names or workspace.op_names() if names or workspace.is_promoted(name)]
 
 
 def given_rivals(ops: list[Op], against: list[str]) -> dict[str, dict[str, Candidate]]:
@@ -47,12 +47,12 @@ def bench(
 
     workspace = find_workspace()
     ops = promoted_ops(workspace, op)
-    if missing := [each.name for each in ops if not workspace.kernels(each.name).is_dir()] if ops else ["OP"]:
+    if missing := [each.name for each in ops if not workspace.is_promoted(each.name)] if ops else ["OP"]:
         raise InputError(f"nothing is promoted yet; run `agent iterate --op {missing[0]}` on a GPU")
     rivals = given_rivals(ops, against or [])
     with evaluator_for(workspace, "bench", ray, gpu, every=len(ops) > 1 or bool(gpu)) as (executor, progress):
         for result in side_by_side(executor, lambda each: bench(workspace, each, rivals[each.name], executor), ops):
-            progress.show(result.model_dump_json() if as_json else tables.bench_page(result) + "\n")
+            progress.show(ascii_json(result.model_dump_json()) if as_json else tables.bench_page(result) + "\n")
 
 
 def verify(
@@ -108,14 +108,18 @@ def revert(
     show(logbook.summary(iteration), iteration.verdict)
 
 
-def settle(ray: Ray = None, gpu: Card = None) -> None:
+def settle(
+    ray: Ray = None,
+    gpu: Card = None,
+    restore: Annotated[bool, typer.Option("--restore", help="Drop any edit to the files in kernels/.")] = False,
+) -> None:
     """After or during a git merge: write the logs and kernels again, and measure the two sides' champions."""
     from agent.library import settling
     from agent.loop import waiting
     from agent.loop.campaign import Campaign
 
     workspace = find_workspace()
-    show(settling.render_again(workspace))
+    show(settling.render_again(workspace, restore))
     histories = [History(workspace, op) for op in workspace.op_names()]
     open_ops = [history.op for history in histories if waiting.contenders(history)]
     if open_ops and (ray or detect_machine(workspace.settings.target).gpu):
@@ -128,3 +132,21 @@ def settle(ray: Ray = None, gpu: Card = None) -> None:
     for history in histories:
         if theirs := waiting.contenders(history):
             show(f"{history.op}: {len(theirs)} of the other side's kernels wait for `agent settle` on their GPU.")
+
+
+def vendor(
+    op: OpName,
+    out: Annotated[Path, typer.Option(help="The folder to write the op's package into.")],
+    replace: Replace = False,
+) -> None:
+    """Write a self-contained copy of a promoted op, for another project."""
+    from agent.library.manifest import edited, on_disk
+    from agent.library.vendor import self_contained
+
+    workspace = find_workspace()
+    files = self_contained(workspace, workspace.known(op, also=tuple(workspace.recorded_ops())))
+    if names := edited(on_disk(workspace), op):
+        raise InputError(f"{names[0]} was edited by hand, so it is not what was judged; see `agent verify --op {op}`")
+    files["requirements.txt"] = "".join(f"{each}\n" for each in REQUIRES)
+    write_out(out / op, {name: text.encode() for name, text in files.items()}, replace)
+    show(f"Wrote the package {out / op}. It needs {', '.join(REQUIRES)}, and nothing of Kernelyard.")

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from agent.commands.shared import AsJson, OpName, SomeOps
-from agent.commands.terminal import show
+from agent.commands.terminal import ascii_json, show
 from agent.history import logbook
 from agent.history.changes import unified_diff
 from agent.history.store import History
@@ -91,7 +91,7 @@ def show_iteration(
     page = tables.iteration_page(found) + (
         f"\n\n{logbook.OUTDATED}" if found.spec_hash != spec_now(find_workspace(), op) else ""
     )
-    show(found.model_dump_json() if as_json else page, None if as_json else found.verdict)
+    show(ascii_json(found.model_dump_json()) if as_json else page, None if as_json else found.verdict)
 
 
 def diff(op: OpName, first: Number = None, second: Number = None) -> None:
@@ -110,7 +110,7 @@ def report(out: Annotated[Path, typer.Option(help="The HTML file to write.")], o
     from agent.report.page import MARK, render
 
     workspace = find_workspace()
-    if out.is_dir() or (out.is_file() and out.stat().st_size and MARK not in out.read_text(errors="replace")[:1000]):
+    if out.is_dir() or (out.is_file() and out.stat().st_size and MARK not in out.read_text("utf-8", "replace")[:1000]):
         raise InputError(f"{out} exists, and is no report; choose another --out")
     text = render(workspace, [history_of(name) for name in op or workspace.recorded_ops()])
     out.parent.mkdir(parents=True, exist_ok=True)

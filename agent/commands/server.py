@@ -5,11 +5,11 @@ import dataclasses
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
+from agent.commands.shared import Language
 from agent.history import logbook
 from agent.history.store import History
 from agent.judging.jobs import Jobs
@@ -64,12 +64,14 @@ class Tools:
                     lines.append(f"{name}: {error}")
         return "\n".join(lines)
 
-    def prompt(self, op: str, language: Literal["triton", "cuda"] | None = None, hint: str = "") -> str:
+    def prompt(self, op: str, language: Language | None = None, hint: str = "") -> str:
         """The next task for an op: its spec, the rules, the champion with a diagnosis, and what has been tried."""
         with self.workspace() as workspace:
             campaign = Campaign(workspace, workspace.op(op), self.executor, say=lambda text: None)
             campaign.time_baselines()
-            context = gather(workspace, campaign.op, campaign.history, self.executor.machine(), language)
+            context = gather(
+                workspace, campaign.op, campaign.history, self.executor.machine(), language and str(language)
+            )
             return render(dataclasses.replace(context, hint=hint), template_folders(workspace))
 
     def evaluate(self, op: str, reply: str = "", files: dict[str, str] | None = None) -> str:

@@ -17,11 +17,14 @@ from evaluator import InputError, Unjudged
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")]) -> None:
-    """Make a workspace: a git repository with the stock ops."""
+    """Make a workspace with the stock ops: in the git repository around it, or in a new one."""
     from agent.authoring.scaffold import init
+    from agent.vcs.repo import open_repo, top_of
 
     package = init(folder)
-    show(f"Made a workspace in {folder}. Its kernels install as `{package}`.")
+    top = top_of(open_repo(folder))
+    where = "" if top == folder.resolve() else f", as part of the repository {top}"
+    show(f"Made a workspace in {folder}{where}. Its kernels install as `{package}`.")
     show(f"Next: cd {shlex.quote(str(folder))} && agent iterate --op rope")
 
 

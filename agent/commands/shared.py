@@ -10,12 +10,9 @@ import typer
 
 from agent.commands.terminal import Progress, tell
 from agent.workspace import Workspace, find_workspace
-from evaluator import JudgeClient, LocalExecutor, local_cards, on_ray
+from evaluator import OFFERED, InputError, JudgeClient, LocalExecutor, local_cards, on_ray
 
-
-class Language(StrEnum):
-    triton = "triton"
-    cuda = "cuda"
+Language = StrEnum("Language", list(OFFERED))  # type: ignore[misc]
 
 
 class Objective(StrEnum):
@@ -34,7 +31,17 @@ Paths = Annotated[
 Ray = Annotated[str | None, typer.Option("--ray", help="Evaluate on a Ray cluster: its address, or `local`.")]
 Card = Annotated[str | None, typer.Option("--gpu", help="Use the cards with this in their name, where they differ.")]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON object a line.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Overwrite files that differ.")]
 Lang = Annotated[Language | None, typer.Option("--lang", help="Keep to this language.", case_sensitive=False)]
+
+
+def write_out(out: Path, files: dict[str, bytes], replace: bool) -> None:
+    changed = [name for name, data in files.items() if (out / name).exists() and (out / name).read_bytes() != data]
+    if changed and not replace:
+        raise InputError(f"{out / changed[0]} exists, and differs. Choose another --out, or pass --replace")
+    for name, data in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(data)
 
 
 def workspace_for(objective: Objective | None) -> Workspace:

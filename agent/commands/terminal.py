@@ -1,5 +1,7 @@
 """Output: live progress in a terminal, plain lines in a pipe."""
 
+import json
+import re
 import sys
 from typing import Any, Self
 
@@ -13,6 +15,11 @@ def show(text: str, highlight: str | None = None) -> None:
     if highlight in COLOURS and sys.stdout.isatty():
         text = text.replace(highlight, f"\x1b[1;{COLOURS[highlight]}m{highlight}\x1b[0m", 1)
     print(text, flush=True)
+
+
+def ascii_json(text: str) -> str:
+    """The same JSON, in characters that every terminal and pipe passes on unchanged."""
+    return re.sub(r"[^\0-~]", lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def tell(text: str) -> None:

@@ -27,14 +27,15 @@ def with_helpers(files: Sources) -> Sources:
     helpers = {}
     if "extension" in wanted and "extension.py" not in files:
         helpers = {
-            f"_runtime/{name}": (RUNTIME / name).read_text() for name in ("cache.py", "extension.py", "launch.py")
+            f"_runtime/{name}": (RUNTIME / name).read_text("utf-8")
+            for name in ("cache.py", "extension.py", "launch.py")
         }
         helpers["extension.py"] = (
             "from pathlib import Path\n\nfrom ._runtime.extension import Extension\n\n"
             "load = Extension(Path(__file__).parent, None).load\n"
         )
     if "launch" in wanted:
-        helpers["launch.py"] = (RUNTIME / "launch.py").read_text()
+        helpers["launch.py"] = (RUNTIME / "launch.py").read_text("utf-8")
     return files | {path: text for path, text in helpers.items() if path not in files}
 
 

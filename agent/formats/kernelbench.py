@@ -79,7 +79,7 @@ def to_model_new(candidate: Candidate, op: Op) -> str:
     """One file, as KernelBench wants it."""
     if ORIGINAL in candidate.files:
         return candidate.files[ORIGINAL]
-    if candidate.language == "extension":
+    if candidate.form.built_on_load:
         raise InputError("an extension has no one-file form; export it with --format flashinfer")
     files = with_helpers(candidate.files)
     return render_template(

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import re
 import threading
 import time
 from collections import defaultdict
@@ -13,9 +12,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from agent.history.record import Entry
+from agent.identity import RECORD
 from evaluator import cache_folder
 
-RECORD = re.compile(r"\d+-.*\.json", re.ASCII)
 SETTLED_NS = 50_000_000
 VERSION = hashlib.sha256(",".join(Entry.model_fields).encode()).hexdigest()
 

@@ -133,6 +133,7 @@ class Iteration(Summary):
     sweep: list[Swept] = []
     routes: Routes | None = None  # as this iteration left them, if it changed them
 
+    reference: str = ""  # the text that `spec_hash` was made from
     prompt: str | None = None
     reply: str | None = None
     counters: Counters | None = None  # of the champion `profiled`, read because progress had stalled

@@ -39,6 +39,11 @@ class Routes(BaseModel):
     def champion(self, spec: Spec, point: Point) -> str:
         return self.routes[nearest(spec.signature, point, [route.point for route in self.routes])].kernel
 
+    def champions(self, spec: Spec, points: list[Point]) -> list[str]:
+        """Most points have a route of their own, and need no search for the nearest."""
+        own = {spec.label(route.point): route.kernel for route in reversed(self.routes)}
+        return [own.get(spec.label(point)) or self.champion(spec, point) for point in points]
+
     def taken(self, spec: Spec, kernel: Kernel, points: list[Point], kept: list[Point]) -> "Routes":
         """With `points` routed to a new kernel, and `kept` pinned to the kernels that they have now."""
         name = f"iter-{kernel.iter}"

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -14,10 +14,14 @@ from agent.history.index import Index, number_of
 from agent.history.pages import log_pages
 from agent.history.record import FORMAT, Entry, Iteration, Summary
 from agent.workspace import Workspace, present
-from evaluator import Candidate, InputError, described, read_text
+from evaluator import Candidate, InputError, described, is_source_name, read_text
 
 MAX_RECORD_BYTES = 10**8
 KEPT_RECORDS = 128
+
+
+class NoSuchIteration(InputError):
+    """The history has no iteration of that number or name."""
 
 
 def read_record(path: Path) -> Iteration:
@@ -80,7 +84,7 @@ class History:
         end = bisect.bisect_right(names, number, key=number_of) if number is not None else len(names)
         if not (found := [name for name in names[first:end] if name.partition("-")[2].startswith(start)]):
             which = "iterations" if number is None else f"iteration {number}{start and f'-{start}'}"
-            raise InputError(f"{self.op} has no {which}; `agent log --op {self.op}` lists what there is")
+            raise NoSuchIteration(f"{self.op} has no {which}; `agent log --op {self.op}` lists what there is")
         return found
 
     def get(self, number: int | None, start: str = "") -> Iteration:
@@ -99,17 +103,35 @@ class History:
         return self.record(found[0])
 
     def parent(self, child: Summary) -> Iteration | None:
-        return self.get(child.parent, child.parent_hash or "") if child.parent else None
+        return self.find(child.parent, child.parent_hash)
+
+    def find(self, number: int | None, source_hash: str | None) -> Iteration | None:
+        """None if it is gone, as after a reset or on another branch."""
+        try:
+            return self.record(self.numbered(number, source_hash or "")[-1]) if number else None
+        except NoSuchIteration:
+            return None
 
     def sources(self, folder: str, entry: str, source_hash: str) -> Candidate:
+        """The candidate as it was judged. Files that have been put beside its sources are passed over."""
         place = self.root / "candidates" / self.op / folder
-        files = {name: read_text(place / name, MAX_RECORD_BYTES, "a source") for name in present(place)}
-        candidate = Candidate(files=files, entry=entry)
-        if candidate.hash != source_hash:
-            raise InputError(
-                f"{place} is not as it was judged. Candidates never change: get it back with `git restore`"
-            )
-        return candidate
+
+        def read(names: Iterable[str]) -> Candidate:
+            files = {name: read_text(place / name, MAX_RECORD_BYTES, "a source") for name in names}
+            return Candidate(files=files, entry=entry)
+
+        there = list(filter(is_source_name, present(place)))
+        if (candidate := read(there)).hash == source_hash:
+            return candidate
+        from agent.vcs.repo import first_version  # git is slow to import
+
+        names, changed = first_version(place) if there else ([], [])
+        if not changed and (candidate := read(filter(is_source_name, names))).hash == source_hash:
+            return candidate
+        raise InputError(
+            f"{place / changed[0] if changed else place} is not as it was judged. "
+            "Candidates never change: get it back with `git restore`"
+        )
 
     def candidate(self, iteration: Summary) -> Candidate | None:
         if iteration.source_hash and iteration.entry:

@@ -54,7 +54,7 @@ def cached(op: Op, machine: Machine, timer: str | None = None) -> RaceTimes | No
     """A machine that is known only by its card's name matches whatever releases it had."""
     for path in sorted(cache_folder().glob(f"standings-{op.hash}-*.json"), key=os.path.getmtime, reverse=True):
         with contextlib.suppress(OSError, ValidationError):
-            found = RaceTimes.model_validate_json(path.read_text())
+            found = RaceTimes.model_validate_json(path.read_bytes())
             same = found.machine == machine if machine.versions else found.machine.gpu == machine.gpu
             if same and timer in (None, found.timer):
                 return found
@@ -68,7 +68,7 @@ def measured(op: Op, executor: Executor, machine: Machine, timer: str | None = N
     found.generated = triton_in(found.generated)
     key = hashlib.sha256(f"{found.machine.model_dump_json()} {found.timer}".encode()).hexdigest()[:12]
     with contextlib.suppress(OSError):
-        (cache_folder() / f"standings-{op.hash}-{key}.json").write_text(found.model_dump_json())
+        (cache_folder() / f"standings-{op.hash}-{key}.json").write_text(found.model_dump_json(), "utf-8")
     return found
 
 

@@ -1,5 +1,6 @@
 """The jobs that the commands hand to an executor, for one op against its champions."""
 
+import bisect
 import itertools
 import secrets
 import shlex
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from agent.history.routes import Routes
 from agent.history.store import History
 from agent.workspace import Settings
-from evaluator import Candidate, Contest, Evaluation, Executor, Job, Op, Point, between, distance
+from evaluator import Candidate, Contest, Evaluation, Executor, Job, Op, Point, between, by_kind, kind_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -58,11 +59,12 @@ class Jobs:
     settings: Settings
 
     def job(self, candidate: Candidate, points: list[Point], **options: Any) -> Job:
-        contests = [Contest(point=point, champion=self.routes.champion(self.op.spec, point)) for point in points]
+        holders = self.routes.champions(self.op.spec, points)
+        contests = [Contest(point=point, champion=name) for point, name in zip(points, holders, strict=True)]
         champions = {
             name: self.history.sources(kernel.folder, kernel.entry, kernel.source_hash)
             for name, kernel in self.routes.kernels.items()
-            if any(contest.champion == name for contest in contests)
+            if name in holders
         }
         limits: dict[str, Any] = self.settings.model_dump(include={"objective", "timeout", "memory_gb"}) | {
             "seed": fresh_seed()
@@ -70,25 +72,34 @@ class Jobs:
         return Job(op=self.op, candidate=candidate, contests=contests, champions=champions, **limits | options)
 
     def first(self, candidate: Candidate, **options: Any) -> Job:
+        """The evaluation: every check, and a timing on every workload."""
         return self.job(candidate, self.op.spec.points, diagnose=options.get("check", True), **options)
 
+    def configuration(self, candidate: Candidate) -> Job:
+        """For a sweep: only the timed calls are checked."""
+        return self.first(candidate, check=False)
+
+    def counters(self, champion: Candidate, point: Point) -> Job:
+        return self.job(champion, [point], check=False, counters=True)
+
     def second(self, candidate: Candidate, workloads: list[str]) -> Job:
-        """A fresh measurement of the workloads that it seemed to win, and of the sizes half-way to their neighbours."""
+        """The confirmation: the workloads that it seemed to win, and the sizes half-way to their neighbours, afresh."""
         points = [point for point in self.op.spec.points if self.op.spec.label(point) in workloads]
         return self.job(candidate, points + self.beside(workloads), check=False)
 
     def clearance(self, candidate: Candidate) -> Job:
+        """The thorough cases, the probes for limits and the sanitizers, before a promotion."""
         smallest = min(self.op.spec.points, key=self.op.spec.elements)
         return self.job(candidate, [smallest], probe=True, sanitize=True)
 
     def beside(self, workloads: list[str]) -> list[Point]:
         """The half-way points that lie next to one of these workloads."""
-        spec = self.op.spec
+        spec, wanted = self.op.spec, set(workloads)
+        kinds = by_kind(spec)
 
         def neighbours(half: Point) -> list[Point]:
-            alike = [point for point in spec.points if distance(spec.signature, half, point)[0] == 0]
-            below = [point for point in alike if spec.elements(point) <= spec.elements(half)]
-            above = [point for point in alike if spec.elements(point) > spec.elements(half)]
-            return sorted(below, key=spec.elements)[-1:] + sorted(above, key=spec.elements)[:1]
+            alike = kinds[kind_of(spec, half)]
+            at = bisect.bisect(alike, spec.elements(half), key=spec.elements)
+            return alike[max(at - 1, 0) : at + 1]
 
-        return [half for half in between(spec) if any(spec.label(point) in workloads for point in neighbours(half))]
+        return [half for half in between(spec) if wanted & set(map(spec.label, neighbours(half)))]

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from agent.judging.baselines import COPY, baselines, copy
 from agent.judging.jobs import fresh_seed
 from agent.library.routes import current_routes
-from agent.workspace import Workspace, present
+from agent.library.vendor import self_contained
+from agent.workspace import Workspace, find_workspace
 from evaluator import Candidate, Executor, InputError, Machine, MachineError, Op, Race, Times, read_text
 
 OURS = "promoted"
@@ -59,8 +60,8 @@ def library_rivals(workspace: Workspace, op: Op) -> dict[str, Candidate]:
 
 
 def entry_point(folder: Path) -> Candidate:
-    files = {name: (folder / name).read_text() for name in present(folder)}
-    return Candidate(files=files, entry=f"__init__.py:{folder.name}")
+    """The promoted op in kernels/<op>/, called as its users call it."""
+    return Candidate(files=self_contained(find_workspace(folder), folder.name), entry=f"__init__.py:{folder.name}")
 
 
 def bench(workspace: Workspace, op: Op, against: dict[str, Candidate], executor: Executor) -> Bench:

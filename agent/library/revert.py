@@ -5,7 +5,7 @@ from agent.history.pages import commit_message
 from agent.history.record import Entry, Iteration
 from agent.history.routes import no_routes
 from agent.history.store import History
-from agent.library import promote
+from agent.library import manifest, promote
 from agent.library.routes import all_routes
 from agent.vcs.commit import Committer
 from agent.workspace import Workspace
@@ -16,7 +16,7 @@ def revert(workspace: Workspace, op: Op, arch: str, to: int | str | None, reason
     """`to` names the win whose routes come back; 0 is PyTorch, and None is the champion before the present one."""
     history, committer = History(workspace, op.name), Committer(workspace.root)
     with committer.locked():
-        promote.refuse_to_overwrite_edits(workspace, op.name)
+        manifest.refuse_to_overwrite_edits(workspace, op.name)
         changes = history.where(rerouted=True, arch=arch)
         if not changes:
             raise InputError(f"nothing of {op.name} has been promoted for {arch}; --arch names another architecture")

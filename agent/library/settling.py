@@ -1,79 +1,119 @@
 """Writes again, from the records, the files that two people's iterations both change."""
 
+import functools
 import json
+import re
 import secrets
-from pathlib import Path
 
 from agent.history.pages import log_pages
 from agent.history.store import History
-from agent.library import promote
-from agent.library.verify import recorded_routes
+from agent.identity import RECORD
+from agent.library import manifest
+from agent.library.promote import op_files
+from agent.library.runtime import runtime_files
+from agent.library.verify import recorded_routes, verify_files
 from agent.vcs.commit import Committer
-from agent.vcs.journal import git, with_identity, write_files
+from agent.vcs.merges import Merge
+from agent.vcs.repo import refuse_unless_at_rest
 from agent.workspace import Workspace, present
-from evaluator import InputError
+from evaluator import RUNTIME, InputError, is_source_name
 
 OURS = ("candidates", "history", "kernels")
+PAGE = re.compile(r"LOG\.md|log/\d{4,}-\d{4,}\.md")
+CANDIDATE = re.compile(r"\d{4,}-[0-9a-f]+/.*")
 
 
-def render_again(workspace: Workspace) -> str:
-    """Concludes a merge that is under way, unless the user's own files are in conflict."""
+def render_again(workspace: Workspace, restore: bool = False) -> str:
+    """Concludes a merge that is under way, unless the user's own files are in conflict. `restore` drops edits."""
     committer = Committer(workspace.root)
     with committer.lock():
-        repo, root = with_identity(committer.repo), workspace.root
-        if any(Path(repo.git_dir, name).exists() for name in ("rebase-merge", "rebase-apply")):
-            raise InputError("a rebase would apply each iteration by itself. Run `git rebase --abort`, and merge")
-        if not committer.is_merging:
-            committer.finish()
-            for op in workspace.recorded_ops():
-                promote.refuse_to_overwrite_edits(workspace, op)
-            committer.commit(rendered(workspace), "Write the logs and the promoted kernels again from the history")
-            return "The logs and kernels/ are as the history says."
-        conflicts = [Path(repo.working_dir, name).resolve() for name in repo.index.unmerged_blobs()]
-        if theirs := [path for path in conflicts if not any(path.is_relative_to(root / name) for name in OURS)]:
-            raise InputError(f"{theirs[0]} is in conflict too. Resolve it, `git add` it, and run this again")
-        write_files(root, recovered(repo, root, conflicts), committer.state)
-        write_files(root, rendered(workspace), committer.state)
-        repo.git.add("--all", "--", *(str(root / name) for name in OURS if (root / name).exists()))
-        repo.git.commit("--quiet", "--no-verify", "--no-edit", "--cleanup=strip")
-        return "The merge is committed, with every iteration of both sides."
+        refuse_unless_at_rest(committer.repo, merge_too=False)
+        if committer.is_merging:
+            conclude(workspace, Merge(committer), restore)
+            return "The merge is committed, with every iteration of both sides."
+        committer.finish()
+        read = manifest.on_disk(workspace)
+        edited = [name for op in workspace.recorded_ops() for name in manifest.edited(read, op)]
+        refuse_edits([name for name in edited if not restore and "\n<<<<<<< " not in (read(name) or "")])
+        committer.commit(rendered(workspace), "Write the logs and the promoted kernels again from the history")
+        return "The logs and kernels/ are as the history says."
 
 
-def recovered(repo: git.Repo, root: Path, conflicts: list[Path]) -> dict[str, str | None]:
-    """Records and candidates as their authors committed them: git takes some for renamed kernels, and marks them up."""
+def conclude(workspace: Workspace, merge: Merge, restore: bool) -> None:
+    if theirs := [name for name in merge.conflicts if not is_ours(workspace, name)]:
+        raise InputError(f"{theirs[0]} is in conflict too. Resolve it, `git add` it, and run this again")
+    there = [f"{top}/{name}" for top in ("history", "kernels") for name in present(workspace.root / top)]
+    by_hand = merge.changed_by_hand([name for name in there if is_ours(workspace, name) and not is_record(name)])
+    on_a_side = [
+        name
+        for side in merge.sides
+        for op in workspace.recorded_ops()
+        for name in manifest.edited(functools.partial(merge.read, side), op)
+    ]
+    refuse_edits([name for name in by_hand + on_a_side if not restore and name.startswith("kernels/")])
+    merge.committer.keep_copies(by_hand)
+    merge.write(resolved := recovered(merge))
+    merge.write(files := rendered(workspace))
+    merge.conclude(resolved | files)
+
+
+def refuse_edits(names: list[str]) -> None:
+    if names:
+        raise InputError(
+            f"{names[0]} was edited by hand, and settling would overwrite that. "
+            "Copy your change out, and run `agent settle --restore`"
+        )
+
+
+def is_ours(workspace: Workspace, path: str) -> bool:
+    """Whether the tool writes a file of this path."""
+    top, _, rest = path.partition("/")
+    op, _, name = rest.partition("/")
+    if top not in OURS:
+        return False
+    if top == "history":
+        return bool(RECORD.fullmatch(name) or PAGE.fullmatch(name))
+    if top == "candidates":
+        return bool(CANDIDATE.fullmatch(name)) and is_source_name(name)
+    if f"{top}/{op}" == manifest.RUNTIME_FOLDER:
+        return path == manifest.RUNTIME_MANIFEST or (RUNTIME / name).is_file()
+    is_copy = is_source_name(name) and (workspace.root / "candidates" / op / name).is_file()
+    return (workspace.root / "history" / op).is_dir() and (is_copy or manifest.is_generated(name))
+
+
+def is_record(path: str) -> bool:
+    return path.startswith("history/") and path.endswith(".json")
+
+
+def recovered(merge: Merge) -> dict[str, str | None]:
+    """Files in conflict as their authors committed them: git takes some candidates for renamed kernels."""
     files: dict[str, str | None] = {}
-    for path in conflicts:
-        name, in_repo = path.relative_to(root).as_posix(), path.relative_to(Path(repo.working_dir).resolve()).as_posix()
-        is_record = name.startswith("history/") and name.endswith(".json")
-        sides = [
-            repo.git.show(f"{side}:{in_repo}", strip_newline_in_stdout=False)
-            for side in ("HEAD", "MERGE_HEAD")
-            if (is_record or name.startswith("candidates/")) and repo.git.ls_tree(side, "--", in_repo)
-        ]
-        files |= {name: sides[0]} if sides else {}
-        if is_record and len(sides) == 2:  # older records have no token, and so may share a name
+    for name in merge.conflicts:
+        versions = merge.versions(name)
+        files[name] = versions[0] if versions else None
+        if is_record(name) and len(set(versions)) == 2:  # older records have no token, and so may share a name
             token = secrets.token_hex(3)
-            record = json.dumps(json.loads(sides[1]) | {"token": token}, indent=1, ensure_ascii=False)
+            record = json.dumps(json.loads(versions[1]) | {"token": token}, indent=1, ensure_ascii=False)
             files[f"{name.removesuffix('.json')}-{token}.json"] = record + "\n"
     return files
 
 
 def rendered(workspace: Workspace) -> dict[str, str | None]:
-    files: dict[str, str | None] = {}
+    logs: dict[str, str | None] = {}
+    kernels: dict[str, dict[str, str | None]] = {}
     for name in workspace.recorded_ops():
         history = History(workspace, name)
-        files |= {f"history/{name}/log/{page}": None for page in present(history.folder / "log")}
-        files |= log_pages(name, history.entries(), everything=True)
+        pages = (f"log/{page}" for page in present(history.folder / "log"))
+        logs |= {f"history/{name}/{page}": None for page in filter(PAGE.fullmatch, pages)}
+        logs |= log_pages(name, history.entries(), everything=True)
         if (archs := recorded_routes(history)) and name in workspace.op_names():
             op = workspace.op(name)
             if is_in_conflict(workspace, name) or any(routes.spec_hash == op.hash for routes in archs.values()):
-                files |= promote.promotion(workspace, op, archs, {}, everything=True)
-    return files
+                kernels[name] = op_files(workspace, op, archs, {}, everything=True)
+    runtime = runtime_files(workspace, but=kernels) if kernels else {}
+    return logs | runtime | {path: text for files in kernels.values() for path, text in files.items()}
 
 
 def is_in_conflict(workspace: Workspace, op: str) -> bool:
     """Otherwise kernels of an earlier spec stay as they were judged."""
-    try:
-        return bool(promote.edits(workspace, op))
-    except InputError:
-        return True
+    return verify_files(workspace, workspace.op(op)).failed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agent.history.routes import Routes, no_routes
 from agent.history.store import History
 from agent.judging.jobs import Jobs, replay
-from agent.library import promote
+from agent.library import manifest, promote
 from agent.library.routes import all_routes
 from agent.vcs.commit import Committer
 from agent.workspace import Workspace
@@ -33,7 +33,7 @@ def recorded_routes(history: History) -> dict[str, Routes]:
 
 
 def has_promotions(workspace: Workspace, op: str) -> bool:
-    return workspace.kernels(op).is_dir() or bool(recorded_routes(History(workspace, op)))
+    return workspace.is_promoted(op) or bool(recorded_routes(History(workspace, op)))
 
 
 def verify(workspace: Workspace, op: Op, executor: Executor) -> Iterator[Finding]:
@@ -43,7 +43,7 @@ def verify(workspace: Workspace, op: Op, executor: Executor) -> Iterator[Finding
 
 def verify_files(workspace: Workspace, op: Op) -> Finding:
     try:
-        problems = promote.edits(workspace, op.name)
+        problems = manifest.edits(workspace, op.name)
         if not problems and all_routes(workspace, op.name) != recorded_routes(History(workspace, op.name)):
             problems = [f"the routes in kernels/{op.name} are not those that the history ends with"]
     except InputError as error:
@@ -52,6 +52,8 @@ def verify_files(workspace: Workspace, op: Op) -> Finding:
         return Finding(
             op.name, "files", "edited", f"{'; '.join(problems)}. `agent verify --op {op.name} --restore` undoes that"
         )
+    if added := manifest.strays(workspace, op.name):
+        return Finding(op.name, "files", "edited", f"{added[0]} was added among a kernel's sources. Move it out")
     return Finding(op.name, "files", "passed")
 
 
@@ -78,7 +80,7 @@ def verify_kernels(workspace: Workspace, op: Op, executor: Executor) -> Iterator
 
 
 def restore(workspace: Workspace, op: Op) -> None:
-    """Write kernels/<op>/ again from the history, with this release's entry point and helpers."""
+    """Write kernels/<op>/ again from the history, with this release's entry point and runtime."""
     committer = Committer(workspace.root)
     with committer.locked():
         archs = recorded_routes(History(workspace, op.name))
@@ -87,5 +89,6 @@ def restore(workspace: Workspace, op: Op) -> None:
                 f"nothing has been promoted under the present spec of {op.name}. "
                 f"Use `git restore kernels/{op.name}`, or run `agent iterate --op {op.name}` on a GPU"
             )
+        manifest.edited(manifest.on_disk(workspace), op.name)  # raises if a later release wrote them
         files = promote.promotion(workspace, op, archs, {}, everything=True)
         committer.commit(files, f"{op.name}: write the promoted kernels again from the history")

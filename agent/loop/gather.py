@@ -51,7 +51,7 @@ def wins_of_its_kind(workspace: Workspace, op: Op, arch: str) -> list[Entry]:
     for folder in workspace.root.glob("kernels/*/reference.py"):
         with contextlib.suppress(InputError, OSError, UnicodeDecodeError):  # another op's trouble is not this one's
             name = folder.parent.name
-            if name != op.name and memory.kinds(folder.read_text())[0] == memory.kinds(op.reference)[0]:
+            if name != op.name and memory.kinds(folder.read_text("utf-8"))[0] == memory.kinds(op.reference)[0]:
                 wins += history_at(workspace.root, name).where(verdict="WIN", arch=arch)
     return wins
 

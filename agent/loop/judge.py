@@ -9,6 +9,8 @@ from agent.history.store import History
 from agent.judging.decide import Decision, confirmed, contended, decide
 from agent.judging.jobs import Jobs, in_turn
 from agent.judging.knobs import Config, config_of, family, frozen, spelled
+from agent.prompt.context import Context
+from agent.prompt.direction import to_profile
 from agent.proposers import tuner
 from agent.proposers.base import Proposal
 from evaluator import Candidate, Counters, Evaluation, Executor, Machine
@@ -18,16 +20,30 @@ PROMISING = 0.75  # of a champion's speed on some workload: knobs seldom make up
 
 @dataclass
 class Judged:
+    """A proposal's verdict, with the candidate that got it and all the evaluations behind it."""
+
     decision: Decision
     candidate: Candidate | None = None
-    evaluations: list[Evaluation] = field(default_factory=list)  # the first, the confirmation, the clearance
+    evaluations: list[Evaluation] = field(default_factory=list)  # as far as it got, in order
     sweep: list[Swept] = field(default_factory=list)
     repeats: int | None = None
     counters: Counters | None = None
     profiled: str | None = None
 
+    @property
+    def first(self) -> Evaluation | None:
+        return self.evaluations[0] if self.evaluations else None
 
-def seen(proposal: Proposal, history: History, machine: Machine, jobs: Jobs) -> Entry | None:
+    @property
+    def confirmation(self) -> Evaluation | None:
+        return self.evaluations[1] if len(self.evaluations) > 1 else None
+
+    @property
+    def clearance(self) -> Evaluation | None:
+        return self.evaluations[2] if len(self.evaluations) > 2 else None
+
+
+def earlier_verdict(proposal: Proposal, history: History, machine: Machine, jobs: Jobs) -> Entry | None:
     """The iteration that has already answered for this source here. A revert reopens every question."""
     if not proposal.candidate or proposal.sweep or proposal.again:
         return None
@@ -55,7 +71,7 @@ def judge(proposal: Proposal, jobs: Jobs, executor: Executor, say: Callable[[str
         return Swept(config=config, status=found.status, reason=found.reason, speedups=found.speedups)
 
     def swept(candidate: Candidate, configs: list[Config]) -> list[Swept]:
-        rows, tries = [], [jobs.first(frozen(candidate, config), check=False) for config in configs]
+        rows, tries = [], [jobs.configuration(frozen(candidate, config)) for config in configs]
         for config, found in zip(configs, in_turn(executor, tries), strict=True):
             rows.append(row(config, found))
             say(f"swept {len(rows)} of {len(tries)}: {spelled(config)}")
@@ -84,3 +100,11 @@ def judge(proposal: Proposal, jobs: Jobs, executor: Executor, say: Callable[[str
             say("clearing for promotion")
             evaluations.append(executor.evaluate(jobs.clearance(candidate)))
     return Judged(decide(*evaluations), candidate, evaluations, sweep)
+
+
+def read_counters(context: Context, jobs: Jobs, executor: Executor) -> tuple[Counters | None, str | None]:
+    """When progress is about to stall: Nsight Compute's counters for a champion, and its name."""
+    if not (stalled := to_profile(context)):
+        return None, None
+    champion, point = stalled
+    return executor.evaluate(jobs.counters(context.sources[champion.iter], point)).counters, champion.name

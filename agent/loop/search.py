@@ -1,4 +1,4 @@
-"""The loop: keep several proposals in flight, for the ops that have the most to gain, until a limit is reached."""
+"""Keeps several turns of the loop under way, for the ops that have the most to gain, until a limit is reached."""
 
 import contextlib
 import dataclasses
@@ -6,10 +6,10 @@ import math
 import queue
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from agent.history.record import Iteration
 from agent.loop.limits import Budget, Limits
@@ -18,25 +18,37 @@ from agent.prompt.direction import direct, since_win
 from agent.prompt.standing import closeness, standing
 from agent.proposers.base import Proposal, Proposer
 from agent.proposers.tuner import Tuner
+from agent.vcs.repo import Blocked
 from agent.workspace import Workspace
 from evaluator import InputError, Op
 
 
+class Pending(NamedTuple):
+    """A proposal that is yet to be judged, and the file that keeps its reply meanwhile."""
+
+    saved: Path | None
+    proposal: Proposal
+
+
 class Campaign(Protocol):
+    """What a search needs of an op's campaign."""
+
     op: Op
     workspace: Workspace
 
     def context(self, language: str | None = None) -> Context: ...
     def time_baselines(self) -> bool: ...
     def waiting(self, language: str | None) -> list[Proposal]: ...
-    def paid_for(self) -> list[tuple[Path | None, Proposal]]: ...
+    def paid_for(self) -> list[Pending]: ...
     def keep(self, proposal: Proposal) -> Path | None: ...
+    def ask(self, proposer: Proposer, context: Context) -> list[Pending]: ...
+    def step(self, ask: Callable[[], Pending | None]) -> Iteration | None: ...
     def run(self, proposal: Proposal, saved: Path | None = None) -> Iteration: ...
 
 
 @dataclass(eq=False)
 class Task:
-    """One proposal, from the question to its iteration, on a thread of its own."""
+    """One turn of the loop, on a thread of its own."""
 
     campaign: Campaign
     direction: Direction
@@ -45,7 +57,10 @@ class Task:
 
 
 class Search:
-    """Iterate over it for the iterations. `why` then says what ended it, and `account` what it gained and cost."""
+    """A run over one op or several. Iterate over it for the iterations.
+
+    `why` then says what ended it, and `account` what it gained and cost.
+    """
 
     def __init__(
         self,
@@ -59,9 +74,9 @@ class Search:
         self.campaigns, self.proposer, self.limits = campaigns, proposer, limits
         self.parallel, self.language, self.hint = parallel, language, hint
         self.account = Budget(limits, campaigns[0].workspace.settings.prices)
-        self.flights: list[Task] = []
-        self.landed: queue.Queue[Task] = queue.Queue()
-        self.ready: dict[Campaign, list[tuple[Path | None, Proposal]]] = {}  # paid for, and not yet judged
+        self.tasks: list[Task] = []
+        self.done: queue.Queue[Task] = queue.Queue()
+        self.ready: dict[Campaign, list[Pending]] = {campaign: [] for campaign in campaigns}  # paid for, not yet judged
         self.contexts: dict[Campaign, Context] = {}
         self.without_win = Counter[Campaign]()
         self.finished: dict[Campaign, str] = {}
@@ -69,20 +84,12 @@ class Search:
         self.why = ""
 
     def __iter__(self) -> Iterator[Iteration]:
-        """What is waiting comes first, and does not count; a reply that was paid for comes next, and does."""
-        for campaign in self.campaigns:
-            self.ready[campaign] = []
-            with self.sparing_the_others(campaign):
-                for proposal in campaign.waiting(self.language):
-                    if self.account.seconds_left > 0:
-                        self.account.note(campaign.op, iteration := campaign.run(proposal))
-                        yield iteration
-                self.ready[campaign] = campaign.paid_for()
+        yield from self.judge_waiting()
         failure: BaseException | None = None
         while True:
-            while not failure and len(self.flights) < self.parallel and self.take_off():
+            while not failure and len(self.tasks) < self.parallel and self.start_task():
                 pass
-            if not (task := self.next_landing()):
+            if not (task := self.next_finished()):
                 break
             if isinstance(task.outcome, Iteration):
                 self.account.note(task.campaign.op, task.outcome)
@@ -96,54 +103,67 @@ class Search:
                 failure = failure or task.outcome  # the replies on their way are judged first
         if failure:
             raise failure
+        self.why = self.ending()
+
+    def judge_waiting(self) -> Iterator[Iteration]:
+        """What is waiting comes first, and does not count; a reply that was paid for comes next, and does."""
+        for campaign in self.campaigns:
+            with self.dropping_on_error(campaign):
+                for proposal in campaign.waiting(self.language):
+                    if self.account.seconds_left > 0:
+                        self.account.note(campaign.op, iteration := campaign.run(proposal))
+                        yield iteration
+                self.ready[campaign] = campaign.paid_for()
+
+    def ending(self) -> str:
         alone = len(self.campaigns) == 1
-        each = "; ".join(why if alone else f"for {campaign.op.name}, {why}" for campaign, why in self.finished.items())
-        self.why = (
-            each
-            if len(self.finished) == len(self.campaigns)
-            else "; ".join(filter(None, [self.account.exhausted(0), each]))
-        )
+        reasons = [why if alone else f"for {campaign.op.name}, {why}" for campaign, why in self.finished.items()]
+        limit = self.account.exhausted(0) if len(self.finished) < len(self.campaigns) else None
+        return "; ".join(filter(None, [limit, *reasons]))
 
     @contextlib.contextmanager
-    def sparing_the_others(self, campaign: Campaign) -> Iterator[None]:
+    def dropping_on_error(self, campaign: Campaign) -> Iterator[None]:
         """Among several ops, one whose own files are at fault drops out, and the run goes on."""
         try:
             yield
         except InputError as error:
-            if len(self.campaigns) == 1:
+            if len(self.campaigns) == 1 or isinstance(error, Blocked):
                 raise
             self.ready[campaign], self.finished[campaign] = [], f"there was an error: {error}"
             self.broken[campaign.op.name] = error
 
-    def next_landing(self) -> Task | None:
+    def next_finished(self) -> Task | None:
         """Once time is up, what is being judged is finished, and no reply is waited for."""
-        while self.flights and (self.account.seconds_left > 0 or not all(each.asking for each in self.flights)):
+        while self.tasks and (self.account.seconds_left > 0 or not all(each.asking for each in self.tasks)):
             try:
-                task = self.landed.get(timeout=0.2)
+                task = self.done.get(timeout=0.2)
             except queue.Empty:
                 continue
-            self.flights.remove(task)
+            self.tasks.remove(task)
             self.contexts.pop(task.campaign, None)
             return task
         return None
 
-    def take_off(self) -> bool:
-        if self.account.exhausted(sum(task.asking for task in self.flights)):
+    def start_task(self) -> bool:
+        """False if no op should get another now."""
+        if self.account.exhausted(sum(task.asking for task in self.tasks)):
             return False
-        campaign = max(self.campaigns, key=self.claim)
-        if self.claim(campaign) < 0:
+        priorities = {}
+        for campaign in (each for each in self.campaigns if each.op.name not in self.broken):
+            with self.dropping_on_error(campaign):
+                priorities[campaign] = self.priority(campaign)
+        if max(priorities.values(), default=-1) < 0:
             return False
-        with self.sparing_the_others(campaign):
+        campaign = max(priorities, key=priorities.__getitem__)
+        with self.dropping_on_error(campaign):
             if not (isinstance(self.proposer, Tuner) or self.context(campaign).baselines) and campaign.time_baselines():
                 del self.contexts[campaign]
-        if campaign in self.finished and not self.ready[campaign]:
-            return True
-        busy = tuple(task.direction for task in self.flights if task.campaign is campaign)
-        context = dataclasses.replace(self.context(campaign), hint=self.hint, busy=busy)
-        self.flights.append(task := Task(campaign, direct(context)))
-        self.account.started += 1
-        ready = self.ready[campaign].pop(0) if self.ready[campaign] else None
-        threading.Thread(target=self.fly, args=(task, context, ready), daemon=True).start()
+            busy = tuple(task.direction for task in self.tasks if task.campaign is campaign)
+            context = dataclasses.replace(self.context(campaign), hint=self.hint, busy=busy)
+            self.tasks.append(task := Task(campaign, direct(context)))
+            self.account.started += 1
+            ready = self.ready[campaign].pop(0) if self.ready[campaign] else None
+            threading.Thread(target=self.work, args=(task, context, ready), daemon=True).start()
         return True
 
     def context(self, campaign: Campaign) -> Context:
@@ -151,33 +171,38 @@ class Search:
             self.contexts[campaign] = campaign.context(self.language)
         return self.contexts[campaign]
 
-    def claim(self, campaign: Campaign) -> float:
+    def priority(self, campaign: Campaign) -> float:
         """What is left to gain, shared among the attempts since its last win. Negative if it should not run now."""
         if self.ready[campaign]:
             return math.inf
-        context, limits = self.context(campaign), self.limits
-        busy, near = sum(task.campaign is campaign for task in self.flights), closeness(standing(context))
+        context, limits, without_win = self.context(campaign), self.limits, self.without_win[campaign]
+        busy, near = sum(task.campaign is campaign for task in self.tasks), closeness(standing(context))
         if limits.roofline is not None and near >= limits.roofline:
             self.finished[campaign] = f"its kernels have {near:.0%} of the speed that the roofline allows"
-        elif limits.patience is not None and self.without_win[campaign] >= limits.patience and not busy:
-            self.finished[campaign] = f"{self.without_win[campaign]} iterations in a row won nothing"
-        impatient = limits.patience is not None and self.without_win[campaign] + busy >= limits.patience
+        elif limits.patience is not None and without_win >= limits.patience and not busy:
+            self.finished[campaign] = f"{without_win} iterations in a row won nothing"
+        impatient = limits.patience is not None and without_win + busy >= limits.patience
         if campaign in self.finished or impatient or (busy and isinstance(self.proposer, Tuner)):
             return -1
         return (1.01 - near) / (1 + busy + len(since_win(context)))
 
-    def fly(self, task: Task, context: Context, ready: tuple[Path | None, Proposal] | None) -> None:
-        campaign = task.campaign
-        try:
-            if not ready:
-                proposals = self.proposer.propose(context)
-                self.account.replies += [each.tokens for each in proposals if each.tokens]
-                kept = [(campaign.keep(each), each) for each in proposals]
-                ready = kept[0] if kept else None
-                self.ready[campaign] += kept[1:]
+    def work(self, task: Task, context: Context, ready: Pending | None) -> None:
+        def ask() -> Pending | None:
+            pending = ready or self.ask(task.campaign, context)
             task.asking = False
-            with self.sparing_the_others(campaign):
-                task.outcome = campaign.run(ready[1], ready[0]) if ready else None
+            return pending
+
+        try:
+            with self.dropping_on_error(task.campaign):
+                task.outcome = task.campaign.step(ask)
         except BaseException as error:  # raised again by the thread that iterates
-            task.asking, task.outcome = False, error
-        self.landed.put(task)
+            task.outcome = error
+        task.asking = False
+        self.done.put(task)
+
+    def ask(self, campaign: Campaign, context: Context) -> Pending | None:
+        """The proposer's first answer. Any others are judged next."""
+        answers = campaign.ask(self.proposer, context)
+        self.account.replies += [each.proposal.tokens for each in answers if each.proposal.tokens]
+        self.ready[campaign] += answers[1:]
+        return answers[0] if answers else None

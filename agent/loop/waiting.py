@@ -1,11 +1,48 @@
-"""After a merge, one side's routes are in force. The other side's champions contend for them."""
+"""The candidates that wait for a GPU, and are judged before anything new is asked for."""
 
 from agent.history.lineage import heads
 from agent.history.store import History
+from agent.library.routes import all_routes
+from agent.prompt import context
+from agent.proposers import tuner
 from agent.proposers.base import Proposal
+from agent.workspace import Workspace
+from evaluator import Machine, Op
+
+
+def waiting(workspace: Workspace, op: Op, history: History, machine: Machine, language: str | None) -> list[Proposal]:
+    """Champions from a merge or an earlier spec, what was logged without a GPU, and the starting candidates."""
+    if not machine.gpu:
+        return []
+    iterations, promoted = history.entries(), all_routes(workspace, op.name).get(machine.arch)
+    folders = {kernel.folder for kernel in promoted.kernels.values()} if promoted else set()
+    here = [each for each in iterations if each.gpu and each.arch == machine.arch]
+    again = [each for each in iterations if each.rerouted and each.folder in folders]
+    timed_once = {each.source_hash for each in iterations if each.gpu}
+    timed_once |= {each.parent_hash for each in iterations if each.gpu and each.swept}  # under other knobs
+    again += [each for each in iterations if each.verdict == "UNTIMED" and each.source_hash not in timed_once]
+    proposals = [
+        Proposal(
+            **each.model_dump(include={"author", "idea", "predicted_gain"}),
+            candidate=history.candidate(each),
+            parent=each.iter,
+            parent_hash=each.source_hash,
+            tune=each.verdict == "UNTIMED" and history.whole(each).reply is not None,
+        )
+        for each in again
+    ]
+    if not any(each.spec_hash == op.hash and each.verdict == "WIN" for each in here):
+        proposals += [tuner.starting(each) for each in workspace.starts(op.name) if context.speaks(each, language)]
+    judged = {each.source_hash for each in here if each.spec_hash == op.hash}
+    unjudged: dict[str, Proposal] = {}
+    for each in proposals:
+        if each.candidate and each.candidate.hash not in judged:
+            unjudged.setdefault(each.candidate.hash, each)
+    return contenders(history, machine.arch) + list(unjudged.values())
 
 
 def contenders(history: History, arch: str | None = None) -> list[Proposal]:
+    """After a merge, one side's routes are in force. The other side's champions contend for them."""
     entries, latest = history.entries(), history.latest_routes()
     settled, proposals = {(each.settles, each.source_hash) for each in entries if each.verdict != "UNTIMED"}, []
     for head in (each for each in heads(entries) if each != latest[each.arch] and arch in (None, each.arch)):

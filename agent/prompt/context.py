@@ -46,4 +46,4 @@ class Context:
 
 
 def speaks(candidate: Candidate, language: str | None) -> bool:
-    return language is None or (language == "triton") == (candidate.language == "triton")
+    return language is None or language == candidate.form.asked_as

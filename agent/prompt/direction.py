@@ -5,7 +5,7 @@ import itertools
 from agent.history.record import Entry, Iteration
 from agent.prompt.context import Context, Direction
 from agent.prompt.standing import standing
-from evaluator import Point
+from evaluator import LANGUAGES, OFFERED, Point
 
 LOOK_BACK = 200  # iterations
 MOST_REPAIRS = 2  # of one broken candidate
@@ -52,6 +52,12 @@ def to_repair(context: Context) -> Iteration | None:
     return None
 
 
+def next_language(name: str | None) -> str:
+    offered = list(OFFERED)
+    after = offered.index(LANGUAGES[name].asked_as) + 1 if name in LANGUAGES else 0
+    return offered[after % len(offered)]
+
+
 def direct(context: Context) -> Direction:
     rows, language = standing(context), context.language
     lane = min(set(range(len(context.busy) + 1)) - {each.lane for each in context.busy})
@@ -68,8 +74,9 @@ def direct(context: Context) -> Direction:
     if parent is None:
         return Direction("write", None, language, lane=lane)
     if stalled(context) >= PLATEAU and (step := (turn - PLATEAU) % 3) < 2:
-        other = "cuda" if parent.language == "triton" else "triton"
-        return Direction("rethink", parent.iter, language or (other if step == 0 else None), focus, lane)
+        return Direction(
+            "rethink", parent.iter, language or (next_language(parent.language) if step == 0 else None), focus, lane
+        )
     others = rivals(latest_comparable(context), set(context.routes.kernels))
     others = [each for each in others if each.iter in context.sources]
     chosen = others[turn // 3 % len(others)].iter if others and turn % 3 == 2 else parent.iter

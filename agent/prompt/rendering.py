@@ -12,6 +12,7 @@ from agent.prompt.direction import direct, stalled
 from agent.prompt.standing import standing
 from agent.templating import render_template
 from agent.workspace import Workspace, stock
+from evaluator import OFFERED
 
 MOST_TRIED, MOST_ROWS = 40, 16
 MOST_GENERATED, MOST_SPEC = 6000, 4000  # characters
@@ -29,6 +30,13 @@ def template_folders(workspace: Workspace) -> list[Path]:
 def abridged(spec_text: str) -> str:
     head, mark, rest = spec_text[:MOST_SPEC].rpartition("[[workloads]]")
     return f"{head}# and more workloads" if mark and rest and len(spec_text) > MOST_SPEC else spec_text
+
+
+def taught(kept_to: str | None, asked_for: str | None, brief: bool) -> list[str]:
+    """The languages whose templates a prompt holds. A brief one has only the first, and the one that it asks for."""
+    if kept_to:
+        return [kept_to]
+    return [name for at, name in enumerate(OFFERED) if not brief or at == 0 or name == asked_for]
 
 
 def render_version(context: Context, folders: list[Path], most_tried: int, brief: bool) -> str:
@@ -52,6 +60,8 @@ def render_version(context: Context, folders: list[Path], most_tried: int, brief
         machine=context.machine,
         triton=".".join(context.machine.versions.get("triton", "").split(".")[:2]),
         language=context.language,
+        taught=taught(context.language, direction.language, brief),
+        allowed=[each.title for name, each in OFFERED.items() if direction.language in (None, name)],
         objective=context.objective,
         generated=context.generated if len(context.generated) < MOST_GENERATED else "",
         lessons=list(map(memory.lesson_line, context.lessons)),

@@ -31,7 +31,7 @@ class Row:
 def standing(context: Context) -> list[Row]:
     """The latest measurement of each workload's champion, on this architecture. The most to gain comes first."""
     spec, rows, raced = context.op.spec, {}, context.baselines
-    holders = {spec.label(point): context.routes.champion(spec, point) for point in spec.points}
+    holders = dict(zip(map(spec.label, spec.points), context.routes.champions(spec, spec.points), strict=True))
     calls = spec.calls if set(spec.calls.values()) != {1} else {}
     for label, (floor, reach) in raced.bounds.items() if raced else ():
         if raced and holders.get(label) == BASELINE and (times := raced.times[label].get(BASELINE)):

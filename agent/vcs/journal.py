@@ -1,12 +1,13 @@
-"""Applies a saved change to the work tree and commits it. It runs as a process of its own, and so imports little."""
+"""Applies a saved change to the work tree and commits it. It runs as a script, and imports nothing of ours."""
 
 import contextlib
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 from filelock import FileLock
@@ -14,6 +15,7 @@ from filelock import FileLock
 os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # without git, say so when it is needed and not at import
 import git
 
+APPLYING = "applying.lock"
 IDENTITY = {"name": "Kernelyard", "email": "kernelyard@example.invalid"}
 
 
@@ -44,11 +46,11 @@ def write_files(root: Path, files: Mapping[str, str | None], scratch: Path) -> N
 
 
 def main() -> None:
-    journal = Path(sys.argv[1])
-    with FileLock(journal.with_name("applying.lock")):
+    journal, root = sys.argv[1:]
+    with FileLock(Path(journal).with_name(APPLYING)):
         try:
-            if journal.exists():
-                apply(json.loads(journal.read_text()), journal)
+            if os.path.exists(journal):
+                apply(json.loads(Path(journal).read_bytes()) | {"root": root}, Path(journal))
         except git.GitCommandError as error:
             sys.exit(error.stderr.strip().removeprefix("stderr: "))
         except OSError as error:
@@ -61,9 +63,9 @@ def apply(change: dict[str, Any], journal: Path) -> None:
     repo = git.Repo(root, search_parent_directories=True)
     await_git(repo, since=journal.stat().st_mtime)
     write_files(root, change["files"], journal.parent)
-    commit_paths(repo, [root / name for name in change["files"]], change["message"])
-    for path in change["settles"]:
-        Path(path).unlink(missing_ok=True)
+    commit_paths(repo, [root / name for name in [*change["files"], *change.get("also", [])]], change["message"])
+    for name in change["settles"]:
+        (journal.parent / name).unlink(missing_ok=True)
     journal.unlink()
 
 
@@ -79,6 +81,8 @@ def with_identity(repo: git.Repo) -> git.Repo:
 
 def commit_paths(repo: git.Repo, paths: Sequence[Path], message: str) -> None:
     """Only these paths: what the user has staged stays staged. Hooks are skipped, as they may rewrite sources."""
+    if not paths:  # git would take that for all
+        return
     with_identity(repo).git.update_index("--add", "--remove", "--", *map(str, paths))
     top = Path(repo.working_dir).resolve()
     ours = {os.path.relpath(path.parent.resolve() / path.name, top) for path in paths}
@@ -86,7 +90,17 @@ def commit_paths(repo: git.Repo, paths: Sequence[Path], message: str) -> None:
         return
     staged = repo.git.diff("--cached", "--name-only", "--no-renames", "-z", "--", *map(str, paths))
     if changed := [name for name in staged.split("\0") if name]:
-        repo.git.commit("--quiet", "--no-verify", "--only", "--message", message, "--", *changed)
+        with as_input(message) as text:
+            repo.git.commit("--quiet", "--no-verify", "--only", "--file=-", "--", *changed, istream=text)
+
+
+@contextlib.contextmanager
+def as_input(message: str) -> Iterator[IO[bytes]]:
+    """As an argument, a message would be bound by the locale's encoding and by the system's limit on length."""
+    with tempfile.TemporaryFile() as file:
+        file.write(message.encode())
+        file.seek(0)
+        yield file
 
 
 def commit_index(repo: git.Repo, ours: set[str], message: str) -> bool:
@@ -97,7 +111,8 @@ def commit_index(repo: git.Repo, ours: set[str], message: str) -> bool:
         return False
     changed = set(repo.git.diff_tree("-r", "--name-only", "--no-renames", "-z", before, tree).split("\0")) - {""}
     if changed and changed <= ours:
-        after = repo.git.commit_tree(tree, "-p", before, "-m", message)
+        with as_input(message.rstrip("\n") + "\n") as text:
+            after = repo.git.commit_tree(tree, "-p", before, istream=text)
         repo.git.update_ref("-m", f"commit: {message.splitlines()[0]}", "HEAD", after, before)
         repo.git.maintenance("run", "--auto", "--quiet", with_exceptions=False)
     return changed <= ours

@@ -89,7 +89,7 @@ class Builds:
         workloads = {spec.label(point): call(Case(point)) for point in points if studied}
         others = {repr(each): each for each in map(call, cases) if each not in workloads.values()}
         distinct = [*workloads.values(), *others.values()]
-        calls = None if candidate.language == "extension" else distinct
+        calls = None if candidate.form.built_on_load else distinct
         key = "" if calls is None else hashlib.sha256(repr((calls, job.timeout, studied)).encode()).hexdigest()
         if key not in build.runs or was_cut_short(build.runs[key]):
             build.runs[key] = self.pool.submit(self.run, candidate, build, job, calls, list(workloads))
@@ -98,7 +98,7 @@ class Builds:
     def run(
         self, candidate: Candidate, build: Build, job: Job, calls: list[list[Any]] | None, labels: list[str]
     ) -> Report:
-        seconds = max(job.timeout, EXTENSION_SECONDS) if candidate.language == "extension" else job.timeout
+        seconds = max(job.timeout, EXTENSION_SECONDS) if candidate.form.built_on_load else job.timeout
         child = Child(self.forks, "builder", seconds, job.memory_gb, writable=[build.out])
         try:
             places: dict[str, Any] = {"folder": str(build.sources), "entry": candidate.entry, "out": str(build.out)}

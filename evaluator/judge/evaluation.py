@@ -92,11 +92,11 @@ class JobRun:
         job, node = self.job, self.node
         builds = start_builds(node.builds, job)
         sanitizing = self.start_sanitizer() if job.sanitize and node.gpu else None
-        if slow := job.probe or job.candidate.language == "extension" or not node.gpu:
+        if slow := job.probe or job.candidate.form.built_on_load or not node.gpu:
             self.await_builds(builds)  # slow builds should not hold the GPU; quick ones overlap the runner's start
-        if not node.gpu and job.candidate.language != "triton":
+        if not node.gpu and not job.candidate.form.interpreted:
             done = f"compiled for {node.machine.arch}" if self.report.compiled else "not compiled"
-            raise Rejected("unchecked", f"{done}; CUDA needs a GPU to be checked")
+            raise Rejected("unchecked", f"{done}; {job.candidate.form.title} needs a GPU to be checked")
         if not node.gpu and self.spec.input_bytes(cases.least(self.spec)) > MOST_INTERPRETED_BYTES:
             why = "the op's fixed sizes are too large for the interpreter"
             raise Rejected("unchecked", f"compiled for {node.machine.arch}; {why}")
@@ -136,7 +136,7 @@ class JobRun:
             try:
                 self.report = builds[0].result()
             except Rejected as failed:
-                if not self.node.gpu or failed.status == "timeout" or self.job.candidate.language == "extension":
+                if not self.node.gpu or failed.status == "timeout" or self.job.candidate.form.built_on_load:
                     raise
             for champion in builds[1:]:
                 champion.exception()

@@ -134,8 +134,8 @@ class Measurement:
 
     def time_gpu(self, stages: list[Staged], turns: int, sample: int) -> None:
         by_key, calls = {staged.key: staged for staged in stages}, self.plan(stages, turns, sample)
-        has_cuda = CANDIDATE in self.session.entrants and self.session.entrants[CANDIDATE].language != "triton"
-        spans = self.session.ask("time_gpu", calls=calls, strict=not self.spec.allow, has_cuda=has_cuda)
+        all_named = CANDIDATE not in self.session.entrants or self.session.entrants[CANDIDATE].form.names_kernels
+        spans = self.session.ask("time_gpu", calls=calls, strict=not self.spec.allow, all_named=all_named)
         for call, span in zip(calls, map(CallTime._make, spans), strict=True):
             staged = by_key[call.workload]
             staged.gpu[call.entrant].append(max(span.microseconds, 0.001))

@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import sys
-import sysconfig
 import threading
 import time
 from collections.abc import Iterator
@@ -136,18 +135,12 @@ class Snapshot:
             raise Rejected("rule_broken", "the candidate left a thread running; finish all work before returning")
 
 
-def is_own(kernel: Any) -> bool:
-    """A Triton kernel that no installed package supplied, and that torch.compile did not write."""
-    path = kernel.fn.__code__.co_filename
-    return not path.startswith(sysconfig.get_path("purelib")) and "torch._inductor" not in kernel.fn.__module__
-
-
-def foreign(name: str, own: set[str], has_cuda: bool) -> bool:
-    """Whether an activity in the GPU's trace is a library's arithmetic."""
+def foreign(name: str, own: set[str], all_named: bool) -> bool:
+    """Whether an activity in the GPU's trace is a library's arithmetic. `own` may lack some of the candidate's."""
     if name in own or MOVES_ONLY.search(name):
         return False
     base = re.split(r"[<(]", name.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]
-    return base not in own and (not has_cuda or bool(LIBRARY.search(base)) or name.startswith("triton_"))
+    return base not in own and (all_named or bool(LIBRARY.search(base)) or name.startswith("triton_"))
 
 
 def check_results(results: list[Any], names: list[str], inputs: dict[str, torch.Tensor], slots: dict[str, Any]) -> None:

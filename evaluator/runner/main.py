@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from triton.runtime.jit import JITFunction
 
+from evaluator.languages import LANGUAGES
+from evaluator.languages.triton import is_own
 from evaluator.runner import conduct, fences, interpreter
 from evaluator.runner.timed_calls import TimedCalls
-from evaluator.runtime import launch
 from evaluator.runtime.load import load
 from evaluator.runtime.results import as_list
 from evaluator.shared import build_cache, fake_gpu
@@ -57,7 +57,8 @@ class Runner:
         torch.cuda.set_stream(
             torch.cuda.Stream()
         )  # on the default stream, a launch that ignores the caller's would pass
-        self.note_own_kernels()
+        for language in LANGUAGES.values():
+            language.report_kernels(self.own.add)
         self.timed = TimedCalls(self.mailbox)
         if not compile_cache:  # rivals' host times are taken before CUPTI attaches, which slows every launch
             self.rehearse()
@@ -74,21 +75,7 @@ class Runner:
         return self.timed.timer.name if self.gpu else None
 
     def count_launch(self, kernel: Any) -> None:
-        self.launches += conduct.is_own(kernel)
-
-    def note_own_kernels(self) -> None:
-        compile_triton, compile_cuda = JITFunction._do_compile, launch.compile_cubin
-
-        def triton_kernel(kernel: Any, *args: Any, **named: Any) -> Any:
-            compiled = compile_triton(kernel, *args, **named)
-            self.own |= {compiled.name} if conduct.is_own(kernel) else set()
-            return compiled
-
-        def cuda_kernel(path: Path, name: str, defines: dict[str, Any], arch: int) -> tuple[bytes, str]:
-            self.own.add(name.partition("<")[0])
-            return compile_cuda(path, name, defines, arch)
-
-        JITFunction._do_compile, launch.compile_cubin = triton_kernel, cuda_kernel
+        self.launches += is_own(kernel)
 
     def open_mailbox(self, handle: str, size: int) -> None:
         self.mailbox.open(handle, size)
@@ -202,7 +189,7 @@ class Runner:
         self.settle()
         return times
 
-    def time_gpu(self, calls: list[list[Any]], strict: bool, has_cuda: bool) -> list[CallTime]:
+    def time_gpu(self, calls: list[list[Any]], strict: bool, all_named: bool) -> list[CallTime]:
         ordered = list(map(TimedCall._make, calls))
         spans = self.timed.on_gpu(ordered)
         self.settle()
@@ -212,7 +199,7 @@ class Runner:
                 "rule_broken", "work ran on another stream, unordered with the caller's; use the current stream"
             )
         for name in {name for span in ours for name in span.names} if strict else ():
-            if conduct.foreign(name, self.own, has_cuda):
+            if conduct.foreign(name, self.own, all_named):
                 raise Rejected("rule_broken", f"the library kernel {name[:120]} ran for it. {conduct.ADVICE}")
         if self.timed.timer.name == "cupti" and any(not span.names for span in ours):
             raise Rejected("rule_broken", "a timed call launched nothing, so its result can't be of its inputs")

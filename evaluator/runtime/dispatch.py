@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 
-from .launch import NoToolkit
+from .guards import alike
+from .launch import NoToolkit, current_device
 from .load import load
 from .results import Strides, as_list, as_result, conformed, conforming
 from .signature import Point, bind, covered, nearest
@@ -29,7 +29,7 @@ class Dispatcher:
     """
 
     def __init__(self, folder: Path, reference: Run, baseline: Run) -> None:
-        table = json.loads((folder / "routes.json").read_text())
+        table = json.loads((folder / "routes.json").read_bytes())
         self.folder, self.reference, self.baseline = folder, reference, baseline
         self.name, self.signature, self.archs = table["op"], table["signature"], table["archs"]
         self.spec_hash = table["spec_hash"]
@@ -65,16 +65,16 @@ class Dispatcher:
     def keep(self, key: Any, args: Sequence[Any], plan: Run) -> None:
         if len(self.plans) >= MOST_PLANS:
             self.plans.clear()
-        guards = TensorGuards(*(args[at] for at in self.tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self.plans[key] = [(guards.check, plan), *self.plans.get(key, [])][:MOST_LAYOUTS]
+        fits = alike([args[at] for at in self.tensors])
+        self.plans[key] = [(fits, plan), *self.plans.get(key, [])][:MOST_LAYOUTS]
 
     def route(self, point: Point, args: Sequence[Any]) -> dict[str, Any] | None:
         """What is known of the kernel for this call, or None where the reference must serve."""
         tensors = [args[at] for at in self.tensors]
         plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_neg() for tensor in tensors)
-        if REFERENCE_ONLY or not plain or not tensors[0].is_cuda or not covered(self.signature, point):
+        if REFERENCE_ONLY or not plain or not covered(self.signature, point):
             return None
-        arch = self.archs.get("sm_{}{}".format(*torch.cuda.get_device_capability(tensors[0].device)))
+        arch = self.archs.get(architecture(tensors[0].device))
         if arch is None or arch["spec_hash"] != self.spec_hash or any(overlaps(args[at]) for at in self.written):
             return None
         route = arch["routes"][nearest(self.signature, point, [route["point"] for route in arch["routes"]])]
@@ -98,7 +98,7 @@ class Dispatcher:
 
     def guarded(self, kernel: dict[str, Any], args: Sequence[Any]) -> Run:
         device, guards = args[self.tensors[0]].device, kernel["guards"]
-        with torch.cuda.device(device):
+        with torch.cuda.device_of(args[self.tensors[0]]):
             run = self.function(kernel)
         copied = [
             at
@@ -117,7 +117,7 @@ class Dispatcher:
             run = unless(torch.cuda.is_current_stream_capturing, run, self.reference)
         if "nondeterministic" in guards:
             run = unless(torch.are_deterministic_algorithms_enabled, run, self.reference)
-        return on_device(run, device) if torch.cuda.device_count() > 1 else run
+        return on_device(run, device) if device.type == "cuda" and torch.cuda.device_count() > 1 else run
 
     def strides(self, kernel: dict[str, Any], args: Sequence[Any]) -> Strides:
         dense = kernel["dense_results"] and all(args[at].is_contiguous() for at in self.tensors)
@@ -133,6 +133,10 @@ class Dispatcher:
             return as_list(self.reference(*hollow), self.returns)
         except (RuntimeError, NotImplementedError):
             return []
+
+
+def architecture(device: torch.device) -> str | None:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else None
 
 
 def extent(tensor: torch.Tensor) -> int:
@@ -183,7 +187,7 @@ def unless(condition: Callable[[], bool], run: Run, otherwise: Run) -> Run:
 
 def on_device(run: Run, device: torch.device) -> Run:
     def call(*args: Any) -> Any:
-        if torch._C._cuda_getDevice() == device.index:
+        if current_device() == device.index:
             return run(*args)
         with torch.cuda.device(device):
             return run(*args)

@@ -39,7 +39,7 @@ class Extension:
 
     def load(self, cuda_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Any:
         """The module that the folder's C++ and CUDA files make."""
-        files = sorted(path for path in self.folder.rglob("*") if path.suffix in (*COMPILED, ".h", ".hpp", ".cuh"))
+        files = sorted(path for path in self.folder.rglob("[!.]*") if path.suffix in (*COMPILED, ".h", ".hpp", ".cuh"))
         texts = [path.read_bytes() for path in files]
         sources = [str(path) for path in files if path.suffix in COMPILED]
         through_tvm = any(b"TVM_FFI_DLL_EXPORT" in text for text in texts)

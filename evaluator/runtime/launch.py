@@ -10,6 +10,10 @@ from typing import Any
 
 import torch
 
+# PyTorch's private forms of these save microseconds at each launch. The public ones serve if those go.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
+
 C_TYPES = {
     torch.bfloat16: "__nv_bfloat16",
     torch.float16: "__half",
@@ -161,13 +165,13 @@ class Kernel:
         block = (block, 1, 1) if type(block) is int else (*block, 1, 1)[:3]
         if 0 in grid:
             return
-        device = torch._C._cuda_getDevice()
+        device = current_device()
         on = self.loaded.get(device) or self.loaded.setdefault(device, Loaded(self, device, args))
         if shared > on.shared:
             check(driver().cuFuncSetAttribute(on.function, MOST_SHARED, shared), f"reserving {shared} shared bytes")
             on.shared = shared
         values = [arg if type(arg) is int else arg.data_ptr() if hasattr(arg, "data_ptr") else arg or 0 for arg in args]
-        stream = torch._C._cuda_getCurrentRawStream(device)
+        stream = current_stream(device)
         attributes = ctypes.addressof(COOPERATIVE) if cooperative else 0
         with on.lock:
             on.pack(on.buffer, 0, *grid, *block, shared, stream, attributes, cooperative, *values)
@@ -219,12 +223,12 @@ class Quick:
             else:
                 kinds.append(type(arg))  # type: ignore[arg-type]
             values.append(arg)
-        device = torch._C._cuda_getDevice() if self.kept else -1
+        device = current_device() if self.kept else -1
         kept = self.kept.get((device, *kinds, *options.items()))
         if kept is not None:
             run, fixed, constexprs = kept
-            run(*grid, torch._C._cuda_getCurrentRawStream(device), *fixed, *values, *constexprs)
+            run(*grid, current_stream(device), *fixed, *values, *constexprs)
         elif (done := self.kernel[grid](*args, **options)) is not None:
             constexprs = [options.get(param.name, param.default) for param in self.kernel.params[self.positional :]]
             fixed = (done.function, done.packed_metadata, None, None, None)
-            self.kept[(torch._C._cuda_getDevice(), *kinds, *options.items())] = (done.run, fixed, constexprs)
+            self.kept[(current_device(), *kinds, *options.items())] = (done.run, fixed, constexprs)

@@ -21,7 +21,7 @@ def load(folder: Path, entry: str, build: Path | None = None) -> Callable[..., A
     """`entry` is `file:function`. An extension is built in `build`, by default in the user's cache."""
     file, _, function = entry.partition(":")
     extension = Extension(folder, build)
-    inline = any(b"load_inline" in path.read_bytes() for path in folder.glob("*.py"))
+    inline = any(b"load_inline" in path.read_bytes() for path in folder.glob("[!.]*.py"))
     with extension.serving_inline() if inline else contextlib.nullcontext():
         module = load_python(folder, file, extension) if file.endswith(".py") else extension.load()
     if not callable(getattr(module, function, None)):

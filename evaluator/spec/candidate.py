@@ -4,10 +4,11 @@ import hashlib
 import os
 import re
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from evaluator.languages import Language, language_of
+from evaluator.languages.sources import mentions
 from evaluator.spec.errors import InputError
 from evaluator.spec.files import read_text
 
@@ -15,10 +16,7 @@ MAX_CANDIDATE_BYTES = 500_000
 MAX_CANDIDATE_FILES = 32
 SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".cxx", ".h", ".hpp")
 NAMES_CUDA = re.compile(r"""["']([\w.-]+\.(?:cu|cuh|h|hpp))["']""")
-NEEDS_NVCC = re.compile(r"^[ \t]*(import extension\b(?!\.)|from extension import\b)|\bload_inline\(", re.MULTILINE)
 DEFINES_RUN = re.compile(r"^(def run\b|run *[=:]|from .* import .*\brun\b)", re.MULTILINE)
-
-Language = Literal["triton", "cuda", "extension"]
 
 
 class Candidate(BaseModel):
@@ -38,19 +36,22 @@ class Candidate(BaseModel):
         return self.entry.partition(":")[0]
 
     @property
-    def language(self) -> Language:
-        if not self.main.endswith(".py") or any(NEEDS_NVCC.search(text) for text in self.files.values()):
-            return "extension"
-        return (
-            "cuda"
-            if any("__global__ " in text or name.endswith(".cu") for name, text in self.files.items())
-            else "triton"
-        )
+    def form(self) -> Language:
+        return language_of(self.files, self.main)
+
+    @property
+    def language(self) -> str:
+        return self.form.name
 
     def write(self, folder: Path) -> None:
         for name, text in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
+
+
+def is_source_name(name: str) -> bool:
+    plain = len(name) < 200 and all(re.fullmatch(r"\w[\w.+-]*", part, re.ASCII) for part in name.split("/"))
+    return plain and name.endswith(SUFFIXES)
 
 
 def candidate_from(files: dict[str, str], entry: str | None = None) -> Candidate:
@@ -60,8 +61,7 @@ def candidate_from(files: dict[str, str], entry: str | None = None) -> Candidate
     if sum(len(text.encode(errors="replace")) for text in files.values()) > MAX_CANDIDATE_BYTES:
         raise InputError(f"a candidate may have {MAX_CANDIDATE_BYTES:,} bytes at most")
     for name, text in files.items():
-        plain = len(name) < 200 and all(re.fullmatch(r"\w[\w.+-]*", part, re.ASCII) for part in name.split("/"))
-        if not plain or not name.endswith(SUFFIXES) or any(str(up) in files for up in PurePosixPath(name).parents):
+        if not is_source_name(name) or any(str(up) in files for up in PurePosixPath(name).parents):
             raise InputError(
                 f"{name!r} is no name for a source file: use a plain one that ends in {', '.join(SUFFIXES)}"
             )
@@ -83,6 +83,13 @@ def main_file(files: dict[str, str]) -> str:
     raise InputError("the candidate has nothing to call: it needs a .py file that defines `run`, or a main.cpp")
 
 
+def named_sources(path: Path) -> list[str]:
+    text = read_text(path, MAX_CANDIDATE_BYTES, "a candidate")
+    if path.suffix.lower() == ".py":
+        text = " ".join(f'"{each}"' for each in mentions(text).strings)
+    return NAMES_CUDA.findall(text)
+
+
 def read_candidate(path: Path) -> Candidate:
     """A folder of sources, or one file. A launcher brings along the CUDA files that it names, and their headers."""
     if path.is_dir():
@@ -95,7 +102,7 @@ def read_candidate(path: Path) -> Candidate:
         paths = {"kernel.py" if path.suffix.lower() == ".py" else path.name: path}
         unread = [path]
         while unread and len(paths) <= MAX_CANDIDATE_FILES:
-            for name in NAMES_CUDA.findall(read_text(unread.pop(), MAX_CANDIDATE_BYTES, "a candidate")):
+            for name in named_sources(unread.pop()):
                 if name not in paths and os.path.isfile(path.parent / name):
                     paths[name] = path.parent / name
                     unread.append(paths[name])

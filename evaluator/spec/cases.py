@@ -1,12 +1,14 @@
 """The inputs that a candidate is checked on. All follow from the spec and a seed."""
 
+import bisect
 import itertools
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from evaluator.runtime.signature import Point, distance
+from evaluator.runtime.signature import Point
 from evaluator.spec.schema import Spec
 
 VALUES = ("small", "tiny", "huge", "negative", "zeros", "nonfinite")
@@ -219,14 +221,27 @@ def vast_cases(spec: Spec, past: bool) -> list[Case]:
     return list(found.values())
 
 
+def kind_of(spec: Spec, point: Point) -> tuple:
+    """What a point has besides its sizes: dtypes, scalars and ranks."""
+    ranks = (len(point[name]) for name, axis in spec.free.items() if axis.rank)
+    return *ranks, *(point[name] for name in (*spec.dtypes, *spec.scalars))
+
+
+def by_kind(spec: Spec) -> dict[tuple, list[Point]]:
+    """The workloads that differ only in size, smallest first."""
+    kinds = defaultdict(list)
+    for point in sorted(spec.points, key=spec.elements):
+        kinds[kind_of(spec, point)].append(point)
+    return kinds
+
+
 def neighbours(spec: Spec) -> list[tuple[Point, Point]]:
     """Workloads that differ only in size, and follow each other."""
-    pairs = []
-    ordered = sorted(spec.points, key=spec.elements)
-    for at, point in enumerate(ordered):
-        larger = [other for other in ordered[at + 1 :] if spec.elements(other) > spec.elements(point)]
-        alike = [other for other in larger if distance(spec.signature, point, other)[0] == 0]
-        pairs += [(point, other) for other in alike[:1]]
+    pairs, kinds = [], by_kind(spec)
+    for point in sorted(spec.points, key=spec.elements):
+        alike = kinds[kind_of(spec, point)]
+        at = bisect.bisect(alike, spec.elements(point), key=spec.elements)
+        pairs += [(point, larger) for larger in alike[at : at + 1]]
     return pairs
 
 
@@ -237,7 +252,7 @@ def part_way(spec: Spec, low: Point, high: Point, share: float) -> Point:
 
 def points_between(spec: Spec, shares: tuple[float, ...]) -> list[Point]:
     found = [part_way(spec, low, high, share) for low, high in neighbours(spec) for share in shares]
-    fitting = [point for point in found if point not in spec.points and not spec.problem(point)]
+    fitting = [point for point in found if spec.label(point) not in spec.calls and not spec.problem(point)]
     return list({spec.label(point): point for point in fitting}.values())
 
 

@@ -28,10 +28,16 @@ class Op(BaseModel):
     spec_text: str
     reference: str
     blobs: dict[str, str] = {}  # the files of recorded inputs by name, in base64
+    earlier_reference: str = ""  # the same code in the words that stored hashes were made from
 
     @property
     def spec(self) -> Spec:
         return parse_spec(self.spec_text)
+
+    @property
+    def hashed_reference(self) -> str:
+        is_same = self.earlier_reference and code_of(self.earlier_reference) == code_of(self.reference)
+        return self.earlier_reference if is_same else self.reference
 
     @property
     def hash(self) -> str:
@@ -40,7 +46,7 @@ class Op(BaseModel):
         for workload in meaning["workloads"] if "calls" in self.spec.usage_keys else ():
             workload.pop("calls", None)
         blobs = "".join(digest(text) for _, text in sorted(self.blobs.items()))
-        return hashlib.sha256(f"{meaning!r}\n{self.reference}{blobs}".encode()).hexdigest()[:12]
+        return hashlib.sha256(f"{meaning!r}\n{self.hashed_reference}{blobs}".encode()).hexdigest()[:12]
 
     @property
     def baseline(self) -> Candidate:
@@ -51,6 +57,19 @@ class Op(BaseModel):
 @functools.lru_cache(maxsize=256)
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=256)
+def code_of(source: str) -> str:
+    """What is left of Python without its comments, docstrings and layout."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return source
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return ast.dump(tree)
 
 
 def described(error: ValidationError) -> str:

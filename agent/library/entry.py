@@ -1,0 +1,52 @@
+"""Renders an op's entry point, kernels/<op>/__init__.py."""
+
+import textwrap
+
+from agent.history.logbook import printable
+from agent.templating import render_template
+from agent.workspace import Workspace
+from evaluator import RUNTIME_VERSION, Op, Spec
+
+
+def sizing(spec: Spec) -> list[str]:
+    """The tensors whose shapes, with the scalars, fix every axis of a call."""
+    known, names = set(spec.args), []
+    for name, arg in spec.tensors.items():
+        if new := {axis for axis in spec.free if axis in (arg.shape or [])} - known:
+            known |= new
+            names.append(name)
+    return names
+
+
+def entry_point(workspace: Workspace, op: Op) -> str:
+    spec = op.spec
+    optional = [arg.none_means is not None for arg in spec.args.values()]
+    parameters, described = [], []
+    for at, (name, arg) in enumerate(spec.args.items()):
+        annotation = (arg.type or "torch.Tensor") + (" | None" if optional[at] else "")
+        parameters.append(f"{name}: {annotation}" + (" = None" if all(optional[at:]) else ""))
+        if name in spec.tensors:
+            dtype = spec.signature["args"][name]["dtype"]
+            shape = ", ".join(
+                str(spec.axes[dim] if dim in spec.axes.keys() - spec.free else dim) for dim in arg.shape or []
+            )
+            text = f"[{shape}], {' or '.join(spec.dtypes.get(dtype, [dtype]))}" + (
+                ", written in place" if arg.in_place else ""
+            )
+        else:
+            text = f"{arg.type}" + (f"; None means {arg.none_means}" if optional[at] else "")
+        described.append(f"{name}: {text}.")
+    summary = textwrap.fill(printable(" ".join(spec.description.split())), 112, subsequent_indent="    ")
+    return render_template(
+        "entry.py.j2",
+        op=op.name,
+        package=workspace.settings.package,
+        spec=spec,
+        summary=summary.replace("\\", "\\\\").replace('"""', "'''") or f"The op {op.name}.",
+        runtime_version=RUNTIME_VERSION,
+        parameters=parameters,
+        described=described,
+        sizing=sizing(spec),
+        fresh=[name for name in spec.returns if name not in spec.args],
+        twin=f"{op.name}_" in workspace.op_names(),
+    )
