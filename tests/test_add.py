@@ -1,11 +1,14 @@
 """An op from a function and its examples."""
 
+import math
 import textwrap
+import tomllib
 
 import pytest
 from workspaces import KERNEL, agent, git, logged, make_workspace
 
 from agent.authoring.functions import make_op, read_examples
+from agent.formats.drafts import key_text, spec_toml, toml
 from evaluator import InputError
 
 
@@ -119,3 +122,28 @@ def test_a_spec_that_fails_its_test_or_is_weak_says_why(added):
 def test_what_cannot_be_an_op_is_refused_with_the_cause(added, source, examples, said):
     with pytest.raises(InputError, match=said):
         added(source, *examples)
+
+
+def test_a_spec_is_written_with_a_line_for_each_argument_and_each_workload_once():
+    first, second = {"n": 8, "cap": math.inf}, {"n": 9, "recorded": {"x": "a.safetensors:x"}, "cap": 1.0}
+    spec = {
+        "workloads": [first, second, first],
+        "args": {"x": {"shape": ("n",), "dtype": "float32"}},
+        "axes": {"n": {"min": 1}},
+        "dtypes": {},
+        "returns": None,
+        "description": 'A "red"\x1b[31m\nword',
+    }
+    assert spec_toml(spec).split("\n\n") == [
+        'description = "A \\"red\\"\ufffd[31m\\nword"',
+        "[axes]\nn = {min = 1}",
+        '[args]\nx = {shape = ["n"], dtype = "float32"}',
+        "[[workloads]]\nn = 8\ncap = inf",
+        '[[workloads]]\nn = 9\nrecorded = {x = "a.safetensors:x"}\ncap = 1.0\n',
+    ]
+    assert "workloads" not in tomllib.loads(spec_toml(spec | {"workloads": []}))
+
+
+@pytest.mark.parametrize("item", [math.nan, -math.inf, 1e-5, True, "\\", [{"a.b": {"": 1}}], {}])
+def test_a_key_and_a_value_are_read_back(item):
+    assert repr(tomllib.loads(f"{key_text('a.b')} = {toml(item)}")) == repr({"a.b": item})

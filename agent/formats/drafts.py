@@ -1,12 +1,14 @@
 """An op on its way into a workspace: its spec as data, the test of it, and the files that are written."""
 
 import base64
-import json
 import re
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import tomlkit
+from tomlkit.items import Item
 
 from agent.history.logbook import printable
 from evaluator import InputError, JudgeClient, Op, SpecTest
@@ -55,18 +57,25 @@ def summary(text: str) -> str:
     return textwrap.shorten(text, 600)
 
 
-def toml(item: Any) -> str:
+def inline(item: Any) -> Item:
+    """A value that is written on one line, with its text made printable."""
     if isinstance(item, dict):
-        return f"{{ {', '.join(f'{key_text(key)} = {toml(each)}' for key, each in item.items())} }}"
+        table = tomlkit.inline_table()
+        table.update({printable(key): inline(each) for key, each in item.items()})
+        return table
     if isinstance(item, list | tuple):
-        return f"[{', '.join(map(toml, item))}]"
-    if isinstance(item, float):
-        return repr(item)
-    return json.dumps(printable(item) if isinstance(item, str) else item, ensure_ascii=False)
+        array = tomlkit.array()
+        array.extend(map(inline, item))
+        return array
+    return tomlkit.item(printable(item) if isinstance(item, str) else item)
+
+
+def toml(item: Any) -> str:
+    return inline(item).as_string()
 
 
 def key_text(key: str) -> str:
-    return key if re.fullmatch(r"\w+", key, re.ASCII) else toml(key)
+    return tomlkit.key(printable(key)).as_string()
 
 
 def spec_toml(spec: dict[str, Any]) -> str:
