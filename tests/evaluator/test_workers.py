@@ -7,12 +7,15 @@ import subprocess
 import textwrap
 import time
 import uuid
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from judging import job, relu_job
 
 from evaluator import LocalExecutor, MachineError
+from evaluator.judge.child import Child
+from evaluator.shared.faults import Rejected
 
 RELU = "relu/plain.py"
 IN_A_ROW = int(os.environ.get("KERNELYARD_TEST_CANDIDATES", "50"))
@@ -116,14 +119,23 @@ def test_much_printing_does_not_block_an_honest_kernel(executor):
         "kept = b'x' * 3 * 2**28",
         "kept = mmap.mmap(-1, 3 * 2**28)\nfor at in range(0, len(kept), 4096): kept[at] = 1",
         "os.fork(), os.fork()\nkept = b'x' * 3 * 2**26",
-        "for _ in range(40): subprocess.Popen(['sh', '-c', 'while sleep 0.05; do :; done'])\nkept = b'x' * 3 * 2**28",
     ],
-    ids=["private", "shared", "spread over processes", "beside processes that come and go"],
+    ids=["private", "shared", "spread over processes"],
 )
 def test_the_memory_limit(executor, hoard):
-    found = executor.evaluate(doing(f"{hoard}\ntime.sleep(100)", memory_gb=0.5, timeout=15))
+    """The wait begins once the memory is held, so a slow machine can't turn the verdict into a timeout."""
+    found = executor.evaluate(doing(f"{hoard}\ntime.sleep(60)\nos._exit(1)", memory_gb=0.5, timeout=600))
     assert found.status == "crashed"
     assert "more than 0.5 GB" in found.reason
+
+
+def test_the_memory_limit_holds_though_a_child_goes_between_being_listed_and_measured(monkeypatch):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as passing:
+        gone = psutil.Process(passing.pid)
+    monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [gone])
+    this = SimpleNamespace(pid=os.getpid(), forks=SimpleNamespace(inherited_bytes=0), memory_gb=0.001, end=lambda: 0)
+    with pytest.raises(Rejected, match=r"more than 0\.001 GB"):
+        Child.check_resources(this)
 
 
 def test_many_candidates_in_a_row_leak_nothing(executor):
