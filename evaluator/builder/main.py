@@ -120,7 +120,9 @@ class Builder:
         torch.cuda.is_available = lambda: candidate_asks()
         torch.Tensor.device = property(device)  # type: ignore[assignment]
         # On tensors that have no memory, a custom op would run its fake implementation, which launches nothing.
-        torch.library.CustomOpDef._abstract_fn = property(lambda op: op._init_fn, lambda *_: None)  # type: ignore[assignment]
+        # PyTorch's own, which are registered by now, keep theirs.
+        real_for_fake = property(lambda op: vars(op).get("_abstract_fn", op._init_fn), lambda *_: None)
+        torch.library.CustomOpDef._abstract_fn = real_for_fake  # type: ignore[assignment]
 
     def compile(
         self,

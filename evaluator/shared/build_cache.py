@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,6 +64,8 @@ def warm_up(common: Path) -> None:
     use(common, [common])
     cache.triton_key()
     CUDABackend(GPUTarget("cuda", 90, 32)).hash()
+    with contextlib.suppress(ImportError):  # Triton imports this at its first launch, in a tenth of a second
+        importlib.import_module("triton.experimental.gluon.nvidia.hopper")
     with contextlib.suppress(ImportError, RuntimeError):  # no NVRTC: CUDA candidates will say so
         from cuda.bindings import nvrtc
 

@@ -91,3 +91,11 @@ def test_cuda_that_compiles_reports_its_registers(executor):
     found = executor.evaluate(relu_job({"kernel.py": LAUNCHER, "relu.cu": CUDA}))
     assert found.status == ("passed" if found.machine.gpu else "unchecked"), found.reason
     assert [kernel.name for kernel in found.compiled if kernel.registers] == ["relu"]
+
+
+def test_a_large_workload_is_built_though_the_launcher_has_pytorch_compute_first(executor):
+    """Above 2**20 elements there is no second try on the CPU."""
+    task = job(RELU, {"def run(x):": "def run(x):\n    x + x"}, diagnose=True, check=False)
+    spec = re.sub(r"(?s)\[\[workloads\]\].*", "[[workloads]]\nN = 4194304\n", task.op.spec_text)
+    task.op = task.op.model_copy(update={"spec_text": spec})
+    assert list(executor.evaluate(task).launches) == ["N=4194304"]
