@@ -1,0 +1,195 @@
+"""Chooses, for a call of a promoted op, the kernel that runs it and the guards around that kernel."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .guards import alike
+from .launch import NoToolkit, current_device
+from .load import load
+from .results import Strides, as_list, as_result, conformed, conforming
+from .signature import Point, bind, covered, nearest
+
+Run = Callable[..., Any]
+
+REFERENCE_ONLY = os.environ.get("KERNELYARD_REFERENCE", "").lower() not in ("", "0", "false", "no")
+MOST_PLANS, MOST_LAYOUTS = 4096, 16
+SCALARS = {"int": int, "float": float, "bool": bool}
+
+
+class Dispatcher:
+    """Chooses and guards the kernel for each kind of call of one op.
+
+    `plans` maps a call's sizes, alignment and scalars to ready functions, each behind a test of its tensors.
+    """
+
+    def __init__(self, folder: Path, reference: Run, baseline: Run) -> None:
+        table = json.loads((folder / "routes.json").read_bytes())
+        self.folder, self.reference, self.baseline = folder, reference, baseline
+        self.name, self.signature, self.archs = table["op"], table["signature"], table["archs"]
+        self.spec_hash = table["spec_hash"]
+        self.args, self.returns = self.signature["args"], self.signature["returns"]
+        self.tensors = [at for at, arg in enumerate(self.args.values()) if "shape" in arg]
+        self.written = [at for at, arg in enumerate(self.args.values()) if arg.get("in_place")]
+        self.plans: dict[Any, list[tuple[Run, Run]]] = {}
+        self.loaded: dict[str, Run] = {}
+
+    def check(self, args: Sequence[Any]) -> Point:
+        try:
+            return bind(self.signature, args)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.name}: {error}") from None
+
+    def call_reference(self, *args: Any) -> Any:
+        self.check(args)
+        return self.reference(*args)
+
+    def first_call(self, key: Any, *args: Any) -> Any:
+        """Check the arguments, make the call, and keep the quickest function that does the same for this key."""
+        kernel = self.route(self.check(args), args)
+        if kernel is None:
+            self.keep(key, args, self.reference)
+            return self.reference(*args)
+        run, strides = self.guarded(kernel, args), self.strides(kernel, args)
+        given = run(*args)
+        result = conformed(given, self.returns, strides)
+        settled = result is given and not {"no_graph", "nondeterministic"} & set(kernel["guards"])
+        self.keep(key, args, run if settled else conforming(run, self.returns, strides))
+        return result
+
+    def keep(self, key: Any, args: Sequence[Any], plan: Run) -> None:
+        if len(self.plans) >= MOST_PLANS:
+            self.plans.clear()
+        fits = alike([args[at] for at in self.tensors])
+        self.plans[key] = [(fits, plan), *self.plans.get(key, [])][:MOST_LAYOUTS]
+
+    def route(self, point: Point, args: Sequence[Any]) -> dict[str, Any] | None:
+        """What is known of the kernel for this call, or None where the reference must serve."""
+        tensors = [args[at] for at in self.tensors]
+        plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_neg() for tensor in tensors)
+        if REFERENCE_ONLY or not plain or not covered(self.signature, point):
+            return None
+        arch = self.archs.get(architecture(tensors[0].device))
+        if arch is None or arch["spec_hash"] != self.spec_hash or any(overlaps(args[at]) for at in self.written):
+            return None
+        route = arch["routes"][nearest(self.signature, point, [route["point"] for route in arch["routes"]])]
+        kernel = arch["kernels"].get(route["kernel"], {"guards": []})
+        if "nonempty" in kernel["guards"] and not all(tensor.numel() for tensor in tensors):
+            return None
+        if "int32" in kernel["guards"] and any(extent(tensor) >= 2**31 for tensor in tensors + self.sketch(args)):
+            return None
+        return {"dense_results": arch["dense_results"], **kernel}
+
+    def function(self, kernel: dict[str, Any]) -> Run:
+        if "folder" not in kernel:
+            return self.baseline
+        if kernel["folder"] not in self.loaded:
+            try:
+                self.loaded[kernel["folder"]] = load(self.folder / kernel["folder"], kernel["entry"])
+            except NoToolkit as error:
+                warnings.warn(f"{self.name} falls back to PyTorch: {error}", stacklevel=2)
+                self.loaded[kernel["folder"]] = self.baseline
+        return self.loaded[kernel["folder"]]
+
+    def guarded(self, kernel: dict[str, Any], args: Sequence[Any]) -> Run:
+        device, guards = args[self.tensors[0]].device, kernel["guards"]
+        with torch.cuda.device_of(args[self.tensors[0]]):
+            run = self.function(kernel)
+        copied = [
+            at
+            for at in self.tensors
+            if ("contiguous" in guards and not args[at].is_contiguous())
+            or ("aligned" in guards and (args[at].data_ptr() % 16 or not args[at].is_contiguous()))
+        ]
+        if copied:
+            run = on_copies(run, copied, self.written, self.returns)
+        kinds = {at: SCALARS[arg["type"]] for at, arg in enumerate(self.args.values()) if "type" in arg}
+        if kinds := {at: kind for at, kind in kinds.items() if type(args[at]) not in (kind, type(None))}:
+            run = with_scalars(run, kinds)
+        if self.written:
+            run = marking(run, self.written)
+        if "no_graph" in guards:
+            run = unless(torch.cuda.is_current_stream_capturing, run, self.reference)
+        if "nondeterministic" in guards:
+            run = unless(torch.are_deterministic_algorithms_enabled, run, self.reference)
+        return on_device(run, device) if device.type == "cuda" and torch.cuda.device_count() > 1 else run
+
+    def strides(self, kernel: dict[str, Any], args: Sequence[Any]) -> Strides:
+        dense = kernel["dense_results"] and all(args[at].is_contiguous() for at in self.tensors)
+        sketched = [] if dense else self.sketch(args)
+        return [tensor.stride() for tensor in sketched] or [None] * len(self.returns)
+
+    def sketch(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """The reference's results without their values; none if it needs values to run."""
+        hollow = list(args)
+        for at in self.tensors:
+            hollow[at] = torch.empty_strided(args[at].shape, args[at].stride(), dtype=args[at].dtype, device="meta")
+        try:
+            return as_list(self.reference(*hollow), self.returns)
+        except (RuntimeError, NotImplementedError):
+            return []
+
+
+def architecture(device: torch.device) -> str | None:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else None
+
+
+def extent(tensor: torch.Tensor) -> int:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return max(span, tensor.numel())
+
+
+def overlaps(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def on_copies(run: Run, copied: list[int], written: list[int], returns: list[str]) -> Run:
+    def call(*args: Any) -> Any:
+        dense = list(args)
+        for at in copied:
+            dense[at] = args[at].clone(memory_format=torch.contiguous_format)
+        results = as_list(run(*dense), returns)
+        for at in set(copied) & set(written):
+            args[at].copy_(dense[at])
+            results = [args[at] if result is dense[at] else result for result in results]
+        return as_result(results)
+
+    return call
+
+
+def with_scalars(run: Run, kinds: dict[int, type]) -> Run:
+    """Kernels were judged on Python's own numbers, and on floats where the spec says float."""
+
+    def call(*args: Any) -> Any:
+        return run(*(kinds[at](arg) if at in kinds else arg for at, arg in enumerate(args)))
+
+    return call
+
+
+def marking(run: Run, written: list[int]) -> Run:
+    """Autograd must learn of a write that a kernel makes through a raw pointer."""
+
+    def call(*args: Any) -> Any:
+        torch.autograd.graph.increment_version([args[at] for at in written])
+        return run(*args)
+
+    return call
+
+
+def unless(condition: Callable[[], bool], run: Run, otherwise: Run) -> Run:
+    return lambda *args: (otherwise if condition() else run)(*args)
+
+
+def on_device(run: Run, device: torch.device) -> Run:
+    def call(*args: Any) -> Any:
+        if current_device() == device.index:
+            return run(*args)
+        with torch.cuda.device(device):
+            return run(*args)
+
+    return call
