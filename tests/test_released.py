@@ -4,6 +4,7 @@ released/names.txt lists that release's modules, with their functions, classes a
 is a workspace that it made on an H100, where it promoted a Triton and a CUDA kernel.
 """
 
+import compileall
 import importlib
 import json
 import operator
@@ -102,6 +103,7 @@ def test_the_workspace_opens_whole_and_unchanged(workspace, tmp_path):
 
 @pytest.mark.parametrize("how", ["promotion", "restore"])
 def test_it_moves_to_one_runtime_and_keeps_its_champions(workspace, how):
+    assert compileall.compile_dir(workspace.root / "kernels", quiet=1)
     if how == "promotion":
         assert submit(workspace, 5, op="scale_shift", arch="sm_100").verdict == "WIN"
     else:

@@ -21,7 +21,7 @@ def workspace(tmp_path):
 
 
 def test_this_repositorys_library_has_one_runtime_and_it_is_the_present_one():
-    assert list(ROOT.glob("kernels/**/_runtime")) == [ROOT / "kernels/_runtime"]
+    assert list(ROOT.glob("kernels/**/dispatch.py")) == [ROOT / "kernels/_runtime/dispatch.py"]
     ours, promoted = (
         {path.name: path.read_text() for path in each.glob("*.py")} for each in (RUNTIME, ROOT / "kernels/_runtime")
     )

@@ -40,9 +40,15 @@ def write_files(root: Path, files: Mapping[str, str | None], scratch: Path) -> N
         if text is not None:
             write_whole(root / name, text, scratch)
         else:
-            (root / name).unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                os.removedirs((root / name).parent)
+            remove(root / name)
+
+
+def remove(path: Path) -> None:
+    """With its bytecode, and the folders that this leaves empty."""
+    for each in [path, *(path.parent.glob(f"__pycache__/{path.stem}.*.pyc") if path.suffix == ".py" else ())]:
+        each.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            os.removedirs(each.parent)
 
 
 def main() -> None:
