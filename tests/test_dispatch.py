@@ -60,7 +60,7 @@ OPS = {  # the result, what the reference returns, the kernel's output, and its 
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def library(tmp_path_factory):
     """Each kernel wins the small workload, and PyTorch keeps the large one."""
     workspace = make_workspace(tmp_path_factory.mktemp("dispatch") / "guarded")
@@ -72,10 +72,9 @@ def library(tmp_path_factory):
             write(workspace.root / f"ops/{op}/reference.py", f"def run(x, by):\n    return {returned}\n")
             candidate = candidate_from({"kernel.py": costing(KERNEL.format(out=out), "5 if rows < 1000 else 20")})
             campaign(workspace, op, limits=limits).run(Proposal(author="test", candidate=candidate))
-        package = types.ModuleType("guarded_kernels")
-        package.__path__ = [str(workspace.root / "kernels")]
-        patch.setitem(sys.modules, package.__name__, package)
-        yield {op: importlib.import_module(f"guarded_kernels.{op}") for op in OPS}
+    package = sys.modules["guarded_kernels"] = types.ModuleType("guarded_kernels")
+    package.__path__ = [str(workspace.root / "kernels")]
+    return {op: importlib.import_module(f"guarded_kernels.{op}") for op in OPS}
 
 
 @pytest.fixture(params=["private", "public"])

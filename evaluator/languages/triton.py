@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from triton.runtime.jit import JITFunction
-
 from evaluator.languages.base import Binary, Building, count
 
 
@@ -28,6 +26,7 @@ class Triton:
         from triton.compiler.errors import CompileTimeAssertionFailure
         from triton.runtime.autotuner import Autotuner
         from triton.runtime.errors import OutOfResources, PTXASError
+        from triton.runtime.jit import JITFunction
 
         run, tune, do_compile = JITFunction.run, Autotuner.run, JITFunction._do_compile
         shape: dict[str, int] = {}  # of the launch under way
@@ -60,6 +59,7 @@ class Triton:
         JITFunction.run, JITFunction._do_compile, Autotuner.run = measure_grid, compile_only, try_every_config
 
     def report_kernels(self, note: Callable[[str], None]) -> None:
+        from triton.runtime.jit import JITFunction
 
         do_compile = JITFunction._do_compile
 
