@@ -14,7 +14,7 @@ from pathlib import Path
 
 from evaluator import Op
 
-RECORD = re.compile(r"\d{4,}(-[0-9a-f]+)+\.json", re.ASCII)  # a record's name under history/<op>/
+RECORD = re.compile(r"\d{4,}-(?!\d{1,4}\b)[0-9a-f-]+\.json", re.ASCII)  # a record's name, and not a date
 MOST_VERSIONS = 20  # of the reference, that are looked for in git
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -23,8 +24,9 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def scripted_times_stay_out_of_the_users_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("agent.judging.baselines.cache_folder", lambda: tmp_path)
+def scripted_times_stay_out_of_the_users_cache(tmp_path_factory, monkeypatch):
+    folder = functools.cache(lambda: tmp_path_factory.mktemp("cache"))
+    monkeypatch.setattr("agent.judging.baselines.cache_folder", folder)
 
 
 @pytest.fixture(scope="session")

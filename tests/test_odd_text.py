@@ -10,7 +10,7 @@ from workspaces import AGENT, KERNEL, campaign, environment, git, make_workspace
 
 from agent.proposers.base import Proposal
 from agent.vcs.messages import inert
-from evaluator import candidate_from
+from evaluator import Candidate, candidate_from
 
 
 def with_idea(workspace, idea, kernel=KERNEL):
@@ -78,3 +78,11 @@ def test_any_description_gives_a_module_that_imports(tmp_path):
     submit(workspace, 5)
     use = "from kernels.twice import twice; assert twice.__doc__.count(chr(92)) == 200"
     subprocess.run([sys.executable, "-W", "error::SyntaxWarning", "-c", use], cwd=workspace.root, check=True)
+
+
+def test_sources_with_windows_line_ends_are_the_same_candidate_and_can_be_read_back(tmp_path):
+    workspace, text = make_workspace(tmp_path / "acme"), costing(KERNEL, 20).replace("\n", "\r\n")
+    assert candidate_from({"kernel.py": f"\ufeff{text}"}) == candidate_from({"kernel.py": costing(KERNEL, 20)})
+    as_once_stored = Candidate(files={"kernel.py": text}, entry="kernel.py:run")
+    iteration = (loop := campaign(workspace)).run(Proposal(author="test", candidate=as_once_stored))
+    assert loop.history.candidate(iteration) == as_once_stored

@@ -203,3 +203,19 @@ def test_what_the_first_release_left_goes_to_the_workspace_that_it_is_for(tmp_pa
     campaign(other, "rope")
     assert "Old" not in subjects(tmp_path) and not either.exists() and "3.json" in caplog.text
     assert len(paid_for(one)) == 1 and git(tmp_path, "log", "--format=%s", "--", "a/note") == "Old\n"
+
+
+def test_a_workspace_on_another_branch_has_not_moved_though_its_package_has_our_name(tmp_path):
+    git(tmp_path, "init")
+    vision = make_workspace(tmp_path / "vision/kern")
+    git(tmp_path, "switch", "-c", "other")
+    save_a_reply(speech := make_workspace(tmp_path / "speech/kern"))
+    git(tmp_path, "switch", "-")
+    assert not paid_for(vision)
+    git(tmp_path, "switch", "other")
+    assert len(paid_for(speech)) == 1
+
+
+def test_a_commit_on_no_branch_is_said_to_be(workspace, caplog):
+    git(workspace.root, "switch", "--detach")
+    assert submit(workspace, 9).iter == 2 and "HEAD is detached" in caplog.text

@@ -1,6 +1,7 @@
 """The tool removes, overwrites and commits only what it wrote."""
 
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,7 +14,7 @@ from agent.history.store import History
 from agent.library import verify
 from agent.library.settling import render_again
 from agent.workspace import find_workspace
-from evaluator import InputError
+from evaluator import InputError, MachineError
 
 MINE = [
     "kernels/twice/test_twice.py",
@@ -22,7 +23,9 @@ MINE = [
     "history/notes.txt",
     "history/plans/monday.md",
     "history/twice/2024-notes.json",
-    "history/twice/log/mine.md",
+    "history/twice/2026-12-26.json",
+    "history/bench/2026-12-26.json",
+    "history/twice/log/2025-2026.md",
     "candidates/twice/ideas.py",
 ]
 
@@ -165,8 +168,11 @@ def test_a_source_among_a_champions_is_named_only_where_it_could_run(workspace):
     restore(workspace)
     assert "triton.py was added" in verify.verify_files(workspace, workspace.op("twice")).reason
     append(judged / "kernel.py")
-    with pytest.raises(InputError, match=r"kernel\.py is not as it was judged"):
+    commit_all(workspace.root)
+    with pytest.raises(InputError, match=r"kernel\.py is not as it was judged") as refused:
         submit(workspace, 8)
+    git(workspace.root, *shlex.split(re.search("`git (.*)`", str(refused.value))[1]))
+    assert submit(workspace, 8).verdict == "LOST"
 
 
 def test_init_inside_a_repository_uses_it(tmp_path):
@@ -215,3 +221,60 @@ def test_comments_and_layout_in_a_reference_do_not_make_another_op(tmp_path, cos
     assert not any(each["outdated"] for each in logged(workspace.root))
     path.write_text("def run(x): return x * 2")
     assert workspace.op("twice").hash != first.spec_hash
+
+
+def test_a_champion_is_not_forgotten_with_its_folder(workspace):
+    shutil.rmtree(workspace.kernels("twice"))
+    with pytest.raises(InputError, match="agent settle"):
+        submit(workspace, 9)
+    render_again(workspace)
+    assert submit(workspace, 9).verdict == "LOST"
+
+
+def test_a_squash_that_was_undone_is_no_merge(workspace):
+    git(workspace.root, "switch", "-c", "feature")
+    submit(workspace, 5)
+    git(workspace.root, "switch", "-")
+    git(workspace.root, "merge", "--squash", "feature")
+    git(workspace.root, "restore", "--source=HEAD", "--staged", "--worktree", ".")
+    git(workspace.root, "add", write(workspace.root / "unfinished.txt", "mine"))
+    assert (workspace.root / ".git/SQUASH_MSG").exists()
+    submit(workspace, 9), render_again(workspace)
+    assert git(workspace.root, "status", "--porcelain") == "A  unfinished.txt\n"
+
+
+def test_two_workspaces_each_settle_their_part_of_a_merge(tmp_path):
+    git(tmp_path, "init")
+    both = [make_workspace(tmp_path / name) for name in "ab"]
+    for switch, cost in [(["-c", "other"], 5), (["-"], 4)]:
+        git(tmp_path, "switch", *switch)
+        for each in both:
+            submit(each, cost)
+    with pytest.raises(subprocess.CalledProcessError):
+        git(tmp_path, "merge", "other")
+    with pytest.raises(InputError, match=r"\.\./b/.* is in conflict too"):
+        render_again(both[0])
+    assert "The merge is committed" in render_again(both[1])
+    assert all(map(is_whole, both)) and not git(tmp_path, "status", "--porcelain")
+
+
+def test_a_merge_that_could_not_be_signed_is_settled_at_the_next_try(workspace, theirs, caplog):
+    submit(workspace, 3, arch="sm_100")
+    pull(workspace, theirs)
+    for key, value in [("commit.gpgsign", "true"), ("gpg.program", "/bin/false")]:
+        git(workspace.root, "config", key, value)
+    with pytest.raises(MachineError, match="committed: error: gpg failed"):
+        render_again(workspace)
+    git(workspace.root, "config", "commit.gpgsign", "false")
+    assert "The merge is committed" in render_again(workspace) and is_whole(workspace) and not caplog.text
+
+
+def test_an_op_is_committed_though_the_repository_would_ignore_it(tmp_path):
+    git(tmp_path, "init")
+    write(tmp_path / ".gitignore", "ops/\n*.toml\n")
+    init(tmp_path / "kern")
+    shutil.copytree(tmp_path / "kern/ops/softmax", tmp_path / "kern/ops/new")
+    submit(find_workspace(tmp_path / "kern"), 5, op="new")
+    assert {"kern/pyproject.toml", "kern/ops/rope/spec.toml", "kern/ops/new/reference.py"} <= set(
+        git(tmp_path, "ls-files").split()
+    )

@@ -25,7 +25,7 @@ def read_solution(path: Path) -> Solution:
 
 def from_solution(solution: Solution, op: Op, results: Callable[[], list[Result]]) -> Candidate:
     """Its sources stay as they are. One that is not called as the reference is gets an adapter beside them."""
-    files = {source.path.removeprefix("./"): source.content.replace("\r\n", "\n") for source in solution.sources}
+    files = {source.path.removeprefix("./"): source.content for source in solution.sources}
     file, _, function = solution.spec.entry_point.removeprefix("./").partition("::")
     function, options = function or "run", solution.spec.compile_options
     if len(files) < len(solution.sources) or ADAPTER in files:

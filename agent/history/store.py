@@ -5,7 +5,8 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -115,22 +116,24 @@ class History:
     def sources(self, folder: str, entry: str, source_hash: str) -> Candidate:
         """The candidate as it was judged. Files that have been put beside its sources are passed over."""
         place = self.root / "candidates" / self.op / folder
-
-        def read(names: Iterable[str]) -> Candidate:
-            files = {name: read_text(place / name, MAX_RECORD_BYTES, "a source") for name in names}
-            return Candidate(files=files, entry=entry)
-
-        there = list(filter(is_source_name, present(place)))
-        if (candidate := read(there)).hash == source_hash:
+        names = filter(is_source_name, present(place))
+        files = {name: read_text(place / name, MAX_RECORD_BYTES, "a source") for name in names}
+        if (candidate := Candidate(files=files, entry=entry)).hash == source_hash:
             return candidate
         from agent.vcs.repo import first_version  # git is slow to import
 
-        names, changed = first_version(place) if there else ([], [])
-        if not changed and (candidate := read(filter(is_source_name, names))).hash == source_hash:
-            return candidate
+        first = first_version(place) if place.is_dir() else None
+        if first and not first.changed:
+            # Byte for byte: the first release could store line ends as an MCP client gave them.
+            files = {name: (place / name).read_bytes().decode() for name in first.names if name in files}
+            if (candidate := Candidate(files=files, entry=entry)).hash == source_hash:
+                return candidate
+        path, source = (
+            (place / first.changed[0], f"--source={first.commit} ") if first and first.changed else (place, "")
+        )
         raise InputError(
-            f"{place / changed[0] if changed else place} is not as it was judged. "
-            "Candidates never change: get it back with `git restore`"
+            f"{path} is not as it was judged. Candidates never change: "
+            f"get it back with `git restore {source}-- {shlex.quote(str(path))}`, and commit that if need be"
         )
 
     def candidate(self, iteration: Summary) -> Candidate | None:

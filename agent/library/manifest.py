@@ -87,6 +87,13 @@ def listed(workspace: Workspace, manifest: str) -> list[str]:
     return list(unsealed(on_disk(workspace), manifest).get("files", ()))
 
 
+def as_written(read: Reader, manifest: str) -> set[str]:
+    """A whole manifest, and those of its files that are unchanged."""
+    names = unsealed(read, manifest).get("files")
+    paths = {manifest, *(str(PurePosixPath(manifest).parent / name) for name in names)} if names else set()
+    return paths - altered(read, manifest).keys()
+
+
 def strays(workspace: Workspace, op: str) -> list[str]:
     """Sources that have been put among a kernel's own, where it could import or compile them."""
     names = listed(workspace, manifest_of(op))
@@ -114,8 +121,9 @@ def edited(read: Reader, op: str) -> list[str]:
 
 def refuse_to_overwrite_edits(workspace: Workspace, op: str) -> None:
     if not read_table(workspace, op):
-        there = [name for name in GENERATED if (workspace.kernels(op) / name).exists()]
-        if there and not History(workspace, op).latest_routes():
+        if History(workspace, op).latest_routes():  # a slower kernel would be taken for the first
+            raise InputError(f"{manifest_of(op)} is missing, though the op has champions. `agent settle` writes it")
+        if there := [name for name in GENERATED if (workspace.kernels(op) / name).exists()]:
             raise InputError(f"kernels/{op}/{there[0]} is yours, and a promotion would overwrite it. Rename it")
     if names := edited(on_disk(workspace), op):
         which = "" if names[0].startswith(f"{RUNTIME_FOLDER}/") else f" --op {op}"

@@ -19,7 +19,7 @@ from agent.workspace import Workspace, present
 from evaluator import RUNTIME, InputError, is_source_name
 
 OURS = ("candidates", "history", "kernels")
-PAGE = re.compile(r"LOG\.md|log/\d{4,}-\d{4,}\.md")
+PAGE = re.compile(r"LOG\.md|log/\d{2,}01-\d{2,}00\.md")
 CANDIDATE = re.compile(r"\d{4,}-[0-9a-f]+/.*")
 
 
@@ -40,27 +40,47 @@ def render_again(workspace: Workspace, restore: bool = False) -> str:
 
 
 def conclude(workspace: Workspace, merge: Merge, restore: bool) -> None:
-    if theirs := [name for name in merge.conflicts if not is_ours(workspace, name)]:
-        raise InputError(f"{theirs[0]} is in conflict too. Resolve it, `git add` it, and run this again")
-    there = [f"{top}/{name}" for top in ("history", "kernels") for name in present(workspace.root / top)]
-    by_hand = merge.changed_by_hand([name for name in there if is_ours(workspace, name) and not is_record(name)])
-    on_a_side = [
-        name
-        for side in merge.sides
-        for op in workspace.recorded_ops()
-        for name in manifest.edited(functools.partial(merge.read, side), op)
-    ]
+    """Our files are settled and staged even while others are in conflict: those may be another workspace's."""
+    theirs = [name for name in merge.conflicts if not is_ours(workspace, name)]
+    refuse_conflicts([name for name in theirs if name.startswith("ops/")])  # rendering reads those
+    by_hand = changed_by_hand(workspace, merge)
+    sides = [functools.partial(merge.read, side) for side in merge.sides]
+    on_a_side = [name for read in sides for op in workspace.recorded_ops() for name in manifest.edited(read, op)]
     refuse_edits([name for name in by_hand + on_a_side if not restore and name.startswith("kernels/")])
-    merge.committer.keep_copies(by_hand)
-    merge.write(resolved := recovered(merge))
-    merge.write(files := rendered(workspace))
-    merge.conclude(resolved | files)
+
+    def write(files: dict[str, str | None]) -> None:
+        merge.committer.keep_copies([name for name in merge.committer.replaced_by(files) if name in by_hand])
+        merge.write(files)
+
+    write(resolved := recovered(merge, [name for name in merge.conflicts if name not in theirs]))
+    by_hand = [name for name in by_hand if name not in resolved]
+    write(files := rendered(workspace))
+    merge.stage(resolved | files)
+    refuse_conflicts(theirs)
+    merge.commit()
+
+
+def changed_by_hand(workspace: Workspace, merge: Merge) -> list[str]:
+    """Our logs and kernels that have changed since the merge stopped, other than by an earlier try at settling."""
+    manifests = [manifest.RUNTIME_MANIFEST, *map(manifest.manifest_of, workspace.recorded_ops())]
+    whole = {name for each in manifests for name in manifest.as_written(manifest.on_disk(workspace), each)}
+    there = [f"{top}/{name}" for top in ("history", "kernels") for name in present(workspace.root / top)]
+    ours = [name for name in there if name not in whole and not is_record(name) and is_ours(workspace, name)]
+    return merge.changed_by_hand(ours)
+
+
+def refuse_conflicts(names: list[str]) -> None:
+    if names:
+        raise InputError(
+            f"{names[0]} is in conflict too. Resolve it, `git add` it, and run this again; "
+            "if it is another workspace's, run `agent settle` there"
+        )
 
 
 def refuse_edits(names: list[str]) -> None:
     if names:
         raise InputError(
-            f"{names[0]} was edited by hand, and settling would overwrite that. "
+            f"{names[0]} was edited by hand or by git, and settling would overwrite that. "
             "Copy your change out, and run `agent settle --restore`"
         )
 
@@ -85,10 +105,10 @@ def is_record(path: str) -> bool:
     return path.startswith("history/") and path.endswith(".json")
 
 
-def recovered(merge: Merge) -> dict[str, str | None]:
+def recovered(merge: Merge, conflicts: list[str]) -> dict[str, str | None]:
     """Files in conflict as their authors committed them: git takes some candidates for renamed kernels."""
     files: dict[str, str | None] = {}
-    for name in merge.conflicts:
+    for name in conflicts:
         versions = merge.versions(name)
         files[name] = versions[0] if versions else None
         if is_record(name) and len(set(versions)) == 2:  # older records have no token, and so may share a name

@@ -87,7 +87,7 @@ def restore(workspace: Workspace, op: Op) -> None:
         if not any(routes.spec_hash == op.hash for routes in archs.values()):
             raise InputError(
                 f"nothing has been promoted under the present spec of {op.name}. "
-                f"Use `git restore kernels/{op.name}`, or run `agent iterate --op {op.name}` on a GPU"
+                f"`agent settle --restore` still drops edits; `agent iterate --op {op.name}` on a GPU promotes"
             )
         manifest.edited(manifest.on_disk(workspace), op.name)  # raises if a later release wrote them
         files = promote.promotion(workspace, op, archs, {}, everything=True)

@@ -90,6 +90,8 @@ class Committer:
             branch=branch_of(self.repo),
             before=committed(self.root, files),
         )
+        if not change.branch:
+            log.warning("HEAD is detached, so this commit is on no branch. `git switch -c NAME` keeps it.")
         journal.write_whole(self.journal, json.dumps(change.model_dump()), self.state)
         self.apply(change)
 
@@ -109,7 +111,7 @@ class Committer:
         if change.branch != branch_of(self.repo) and change.branch in self.repo.heads:
             raise Blocked(
                 f"`{change.subject}` is not yet committed, and belongs on the branch {change.branch}. "
-                f"Run `git switch {change.branch}` and then this again; or give it up by deleting {self.journal}"
+                f"Run `git switch {change.branch}` here and then this again; or give it up by deleting {self.journal}"
             )
         if overtaken := self.changed_since(change):
             why = f"`{change.subject}` was never committed, and would undo later changes to {overtaken[0]}"
@@ -151,6 +153,6 @@ class Committer:
             log.warning("%s had changes that were never committed. They are kept in %s", name, copy)
 
     def new_files(self, names: Collection[str]) -> list[str]:
-        """Those that have never been committed, and that git does not ignore."""
-        found = uncommitted(self.repo, self.root, names)
-        return [name for name, status in found.items() if status in ("??", "A ", "AM", " A")]
+        """Those that exist, and that HEAD lacks. A file behind a link lies outside the repository."""
+        known, paths = committed(self.root, names), {name: self.root / name for name in names}
+        return [name for name, path in paths.items() if name not in known and path.is_file() and path.resolve() == path]

@@ -51,6 +51,10 @@ def remove(path: Path) -> None:
             os.removedirs(each.parent)
 
 
+def complaint(error: git.GitCommandError) -> str:
+    return error.stderr.strip().removeprefix("stderr: '").removesuffix("'")
+
+
 def main() -> None:
     journal, root = sys.argv[1:]
     with FileLock(Path(journal).with_name(APPLYING)):
@@ -58,7 +62,7 @@ def main() -> None:
             if os.path.exists(journal):
                 apply(json.loads(Path(journal).read_bytes()) | {"root": root}, Path(journal))
         except git.GitCommandError as error:
-            sys.exit(error.stderr.strip().removeprefix("stderr: "))
+            sys.exit(complaint(error))
         except OSError as error:
             sys.exit(str(error))
 

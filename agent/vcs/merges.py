@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from agent.vcs.commit import Committer
-from agent.vcs.journal import git, with_identity, write_files
+from agent.vcs.journal import complaint, git, with_identity, write_files
 from agent.vcs.repo import git_in, merged_commits, top_of
 from agent.workspace import text_of
 from evaluator import MachineError
@@ -48,13 +48,16 @@ class Merge:
     def write(self, files: Mapping[str, str | None]) -> None:
         write_files(self.root, files, self.committer.state)
 
-    def conclude(self, names: Collection[str]) -> None:
-        """Stage these files, and commit the merge."""
+    def stage(self, names: Collection[str]) -> None:
+        self.run("update-index", "--add", "--remove", "--", *(str(self.root / name) for name in names))
+
+    def commit(self) -> None:
+        self.run("commit", "--quiet", "--no-verify", "--no-edit", "--cleanup=strip")
+
+    def run(self, command: str, *args: str) -> None:
         try:
-            self.repo.git.update_index("--add", "--remove", "--", *(str(self.root / name) for name in names))
-            self.repo.git.commit("--quiet", "--no-verify", "--no-edit", "--cleanup=strip")
+            getattr(self.repo.git, command)(*args)
         except git.GitCommandError as error:
             raise MachineError(
-                f"the merge could not be committed: {error.stderr.strip().removeprefix('stderr: ')}\n"
-                "Run this again once that is mended."
+                f"the merge could not be committed: {complaint(error)}\nRun this again once that is mended."
             ) from None

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from agent.vcs.journal import git
 from evaluator import InputError, MachineError
@@ -25,6 +26,14 @@ class Blocked(InputError):
     """Git is in a state in which no op's iteration can be committed safely."""
 
 
+class FirstVersion(NamedTuple):
+    """The commit that first had a folder, the files in it then, and those of them that differ now."""
+
+    commit: str
+    names: list[str]
+    changed: list[str]
+
+
 def require_git() -> None:
     if not shutil.which("git"):
         raise MachineError("git is not installed, and the history is kept in git; install it")
@@ -35,6 +44,8 @@ def open_repo(root: Path) -> git.Repo:
     try:
         return git.Repo(root, search_parent_directories=True)
     except git.InvalidGitRepositoryError:
+        if (root / ".git").is_file():
+            raise InputError(f"{root} has lost its repository; run `git worktree repair {root}` in that") from None
         raise InputError(f"{root} is not in a git repository, which the history needs; run `git init` there") from None
 
 
@@ -76,22 +87,21 @@ def committed(folder: Path, names: Collection[str]) -> dict[str, str]:
     return {name: about.split()[2] for about, _, name in rows}
 
 
-def uncommitted(repo: git.Repo, folder: Path, names: Collection[str]) -> dict[str, str]:
-    """Git's two letters of status, for those of these files that are not as HEAD has them."""
+def uncommitted(repo: git.Repo, folder: Path, names: Collection[str]) -> list[str]:
+    """Those of these files that are not as HEAD has them."""
     options = ["--porcelain", "-z", "--no-renames", "--ignored", "--untracked-files=all"]
     listing = git_in(folder).status(*options, "--", *names) if names else ""
-    return {os.path.relpath(top_of(repo) / line[3:], folder): line[:2] for line in listing.split("\0") if line}
+    return [os.path.relpath(top_of(repo) / line[3:], folder) for line in listing.split("\0") if line]
 
 
-def first_version(folder: Path) -> tuple[list[str], list[str]]:
-    """The files that a folder had when it was first committed, and those of them that differ now."""
+def first_version(folder: Path) -> FirstVersion:
     runner = git_in(folder)
-    commits = runner.log("--format=%H", "--diff-filter=A", "--no-renames", "--", ".", with_exceptions=False).split()
+    commits = runner.log("--format=%h", "--diff-filter=A", "--no-renames", "--", ".", with_exceptions=False).split()
     if not commits:
-        return [], []
+        return FirstVersion("HEAD", [], [])
     names = runner.ls_tree("-r", "-z", "--name-only", commits[-1]).split("\0")[:-1]
     changed = runner.diff("--name-only", "--relative", "-z", commits[-1], "--", *names).split("\0")[:-1]
-    return names, changed
+    return FirstVersion(commits[-1], names, changed)
 
 
 def merged_commits(repo: git.Repo) -> list[str]:
@@ -99,9 +109,15 @@ def merged_commits(repo: git.Repo) -> list[str]:
     head, squash = Path(repo.git_dir, "MERGE_HEAD"), Path(repo.git_dir, "SQUASH_MSG")
     if head.exists():
         return head.read_text("ascii").split()
-    if squash.exists() and repo.git.diff("--cached", "--name-only"):
-        return re.findall(r"(?m)^commit ([0-9a-f]+)", squash.read_text("utf-8", "replace"))[:1]
-    return []
+    tips = re.findall(r"(?m)^commit ([0-9a-f]+)", squash.read_text("utf-8", "replace"))[:1] if squash.exists() else []
+    if not tips:
+        return []
+    # The message outlives a squash that was undone by hand.
+    staged, brought = (
+        set(repo.git.diff("--name-only", "--no-renames", which, with_exceptions=False).splitlines())
+        for which in ("--cached", f"HEAD...{tips[0]}")
+    )
+    return tips if staged & brought else []
 
 
 def refuse_unless_at_rest(repo: git.Repo, merge_too: bool = True) -> None:

@@ -7,15 +7,16 @@ Nothing in it names an absolute path, so it moves with the repository.
 import contextlib
 import json
 import logging
+import os
 import shutil
 import time
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from agent.vcs.journal import git, write_whole
-from agent.vcs.repo import top_of
+from agent.vcs.repo import branch_of, top_of
 
-JOURNAL, REPLIES = "journal.json", "replies"
+JOURNAL, REPLIES, OWNER = "journal.json", "replies", "owner"
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +48,21 @@ def move(path: Path, target: Path) -> None:
 
 
 def follow_move(repo: git.Repo, root: Path, package: str) -> None:
-    """A workspace that has moved inside its repository is known by its package's name, and takes its state along."""
-    top, ours = top_of(repo), state_folder(repo, root)
+    """A workspace that has moved inside its repository is known by its package's name, and takes its state along.
+
+    One that was last seen on another branch may only be absent from this one, and keeps its own.
+    """
+    top, ours, branch = top_of(repo), state_folder(repo, root), branch_of(repo)
     common = state_folder(repo, top)
-    for state in [common, *common.glob("workspaces/*")]:
+    for owner in [*common.glob(OWNER), *common.glob(f"workspaces/*/{OWNER}")]:
+        state = owner.parent
         was = top if state == common else top / unquote(state.name, errors="surrogateescape")
-        owner = state / "package"
-        if state != ours and owner.exists() and owner.read_bytes() == package.encode() and not has_ops(was):
+        its_package, _, its_branch = os.fsdecode(owner.read_bytes()).partition(" ")
+        is_elsewhere = its_branch != branch and its_branch in repo.heads
+        if state != ours and its_package == package and not is_elsewhere and not has_ops(was):
             for path in [*state.glob(JOURNAL), *state.glob(f"{REPLIES}/*/*.json")]:
                 move(path, ours / path.relative_to(state))
-    (ours / "package").write_bytes(package.encode())
+    (ours / OWNER).write_bytes(os.fsencode(f"{package} {branch}"))
 
 
 def share_out_old_state(repo: git.Repo) -> None:

@@ -67,6 +67,9 @@ def candidate_from(files: dict[str, str], entry: str | None = None) -> Candidate
             )
         if re.search("[\0\ud800-\udfff]", text):
             raise InputError(f"{name} holds characters that are not text")
+    files = {
+        name: re.sub("\r\n?", "\n", text.lstrip("\ufeff")) for name, text in files.items()
+    }  # as they are read back
     return Candidate(files=dict(sorted(files.items())), entry=entry or f"{main_file(files)}:run")
 
 
