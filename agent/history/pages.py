@@ -55,7 +55,8 @@ def log_pages(op: str, entries: list[Entry], everything: bool = False) -> dict[s
         for each in wins[-MOST_WINS:]
     ]
     head = f"# {op}\n\nIterations: {len(entries)}. Wins: {len(wins)}. `agent show --op {op} N` has the whole of one.\n"
-    head += f"\n{table(['win', 'gain', 'workloads taken', 'GPU'], rows)}" if rows else ""
+    if rows:
+        head += f"\n{table(['win', 'gain', 'workloads taken', 'GPU'], rows)}"
     head += "\n## Iterations, oldest first\n" + (f"\nThe first {last} are in [log/](log/).\n" if last else "")
     return {f"history/{op}/{name}": text for name, text in (pages | {"LOG.md": head + page(last)}).items()}
 

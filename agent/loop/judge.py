@@ -61,7 +61,8 @@ def earlier_verdict(proposal: Proposal, history: History, machine: Machine, jobs
 
 def repeated(proposal: Proposal, earlier: Entry) -> Judged:
     reason = f"The same source as {earlier.name}, so it was not evaluated again."
-    reason += f" {earlier.reason}" if earlier.verdict == "FAILED" else ""
+    if earlier.verdict == "FAILED":
+        reason += f" {earlier.reason}"
     verdict = "FLAT" if earlier.verdict == "WIN" else earlier.verdict
     return Judged(Decision(verdict, earlier.status, reason), proposal.candidate, repeats=earlier.iter)
 

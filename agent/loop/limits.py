@@ -78,6 +78,7 @@ class Budget:
             about = "about " if any(each.estimated for each in self.replies) else ""
             spent += [counted(len(self.replies), "reply", "replies")]
             spent += [f"{about}{given:,} tokens in and {written:,} out"]
-            spent += [f"{about}{self.money:.4g} at the set prices"] if self.prices else []
+            if self.prices:
+                spent.append(f"{about}{self.money:.4g} at the set prices")
         gained = f"{gains}, over what ran before" if gains else "nothing"
         return [f"Stopped: {why}.", f"Gained: {gained}.", f"Cost: {', '.join(spent)}."]

@@ -49,8 +49,10 @@ def lesson_line(win: Entry) -> str:
 def tried_line(entry: Summary, spec_hash: str) -> str:
     said = {"FAILED": "untested, as its code was broken", "UNTIMED": "untested, as it was not timed"}
     gains = [f"predicted {entry.predicted_gain:.2f}x"] if entry.predicted_gain else []
-    gains += [f"measured {logbook.figures(entry)}"] if entry.speedup else []
-    gains += ["under an earlier spec"] if entry.spec_hash != spec_hash else []
+    if entry.speedup:
+        gains.append(f"measured {logbook.figures(entry)}")
+    if entry.spec_hash != spec_hash:
+        gains.append("under an earlier spec")
     finding = f"the same source as iter-{entry.repeats}" if entry.repeats else said.get(entry.verdict, entry.finding)
     why = entry.reason.partition("\n")[0] if entry.verdict == "FAILED" else ""
     head = ", ".join(filter(None, [entry.verdict, entry.language, finding, *gains]))

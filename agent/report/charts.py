@@ -82,7 +82,8 @@ def progress(entries: list[Entry], baselines: dict[str, float]) -> Chart:
     steps: list[tuple[float, float, str]] = []
     for at, each in enumerate(entries):
         if each.best and (not steps or each.verdict == "WIN" or entries[at - 1].verdict == "REVERTED"):
-            steps += [(x(each.iter), steps[-1][1], "")] if steps else []
+            if steps:
+                steps.append((x(each.iter), steps[-1][1], ""))
             steps.append((x(each.iter), y(each.best), ""))
     chart.series.append(Series("champions", "ours", [*steps, (RIGHT, steps[-1][1], "")], line=True, dots=False))
     for verdict in ("FAILED", "LOST", "FLAT", "WIN"):
@@ -95,7 +96,8 @@ def progress(entries: list[Entry], baselines: dict[str, float]) -> Chart:
             for each in entries
             if each.verdict == verdict
         ]
-        chart.series += [Series(verdict.lower(), verdict, points)] if points else []
+        if points:
+            chart.series.append(Series(verdict.lower(), verdict, points))
     return chart
 
 

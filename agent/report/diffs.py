@@ -26,7 +26,8 @@ def file_diff(name: str, old: str, new: str) -> list[Line]:
     cut, added = (coloured(name, lines) if groups else [] for lines in (before, after))
     lines: list[Line] = []
     for group in groups:
-        lines += [("skip", Markup("…"))] if lines else []
+        if lines:
+            lines.append(("skip", Markup("…")))
         for tag, first, end, new_first, new_end in group:
             lines += [("same" if tag == "equal" else "cut", line) for line in cut[first:end]]
             lines += [("add", line) for line in added[new_first:new_end] if tag != "equal"]

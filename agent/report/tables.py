@@ -52,10 +52,13 @@ def evaluation_lines(evaluation: Evaluation, baselines: dict[str, dict[str, Time
             f"{errors.cases} cases against the {errors.against} reference; worst error {errors.element:.2f} "
             f"of the allowance, RMS {errors.rms:.2f}"
         )
-    lines += [f"limits: {', '.join(evaluation.limits)}"] if evaluation.limits else []
-    lines += [f"not probed here: {', '.join(evaluation.unprobed)}"] if evaluation.unprobed else []
+    if evaluation.limits:
+        lines.append(f"limits: {', '.join(evaluation.limits)}")
+    if evaluation.unprobed:
+        lines.append(f"not probed here: {', '.join(evaluation.unprobed)}")
     lines += [f"{tool}: {result}" for tool, result in evaluation.sanitizers.items()]
-    lines += [f"The spec is too weak: {evaluation.weak_spec}."] if evaluation.weak_spec else []
+    if evaluation.weak_spec:
+        lines.append(f"The spec is too weak: {evaluation.weak_spec}.")
     lines += evaluation.notes + (timings_table(evaluation, baselines).splitlines() if evaluation.timed else [])
     return lines + (diagnosis(evaluation) if evaluation.launches else [])
 
@@ -84,7 +87,8 @@ def log_table(entries: list[Entry], specs: dict[str, str | None]) -> str:
         f"{line:<{left}}  {text if len(text) <= room else text[: room - 3] + '...'}".rstrip()
         for line, text in zip(lines, texts, strict=True)
     ]
-    lines += [f"* {logbook.OUTDATED}"] if any(each.spec_hash != specs.get(each.op) for each in entries) else []
+    if any(each.spec_hash != specs.get(each.op) for each in entries):
+        lines.append(f"* {logbook.OUTDATED}")
     return "\n".join([*lines, "Speed-ups are over the best baseline, and over the champion of the time."])
 
 
@@ -144,7 +148,8 @@ def bench_page(bench: Bench) -> str:
     rows.append(["host us, smallest size", "", *(f"{smallest.times[name].host:.1f}" for name in names), "", ""])
     lines = [f"{bench.op}: GPU microseconds by {bench.timer}; {machine_line(bench.machine)}"]
     lines.append(table(["workload", "route", *names, "over best rival", "of copy's rate"], rows, left=2))
-    lines += [f"Weighted by calls: {bench.weighted:.2f}x the best rival."] if bench.weighted else []
+    if bench.weighted:
+        lines.append(f"Weighted by calls: {bench.weighted:.2f}x the best rival.")
     return "\n".join(lines + [f"{name} is left out: {why}" for name, why in bench.absent.items()])
 
 
@@ -174,6 +179,7 @@ def profile_page(profile: Profile, top: int) -> str:
     lines = [
         f"{profile.microseconds / 1000:.2f} ms on {where}. A module's row includes its children's and its chains'."
     ]
-    lines += ["The script was too long, so only its beginning was recorded."] if profile.cut_short else []
+    if profile.cut_short:
+        lines.append("The script was too long, so only its beginning was recorded.")
     header = ["row", "where", "operations", "first input", "calls", "ms", "share", "ms to gain"]
     return "\n".join([*lines, table(header, rows, left=4)])
