@@ -24,6 +24,7 @@ SIZES = [
 
 
 def main() -> None:
+    torch.cuda.init()
     rows = []
     for name, sizes in SIZES:
         op, module = read_op(Path("ops", name)), importlib.import_module(f"kernelyard.{name}")
