@@ -116,7 +116,6 @@ ALIASES = {
     "evaluator.records:Studied": "evaluator.spec.records:ProblemInfo",
     "evaluator.spec": "evaluator.spec.schema",
     "evaluator.stats": "evaluator.spec.stats",
-    "evaluator.worker": "evaluator.judge",
     "evaluator.worker.binaries": "evaluator.builder.binaries",
     "evaluator.worker.build_cache": "evaluator.shared.build_cache",
     "evaluator.worker.builder": "evaluator.builder.main",
@@ -154,6 +153,7 @@ ALIASES = {
     "evaluator.worker.timed_calls": "evaluator.runner.timed_calls",
     "evaluator.worker.timer": "evaluator.runner.timer",
 }
+FORMER_PACKAGES = {"evaluator.worker"}  # they held only modules, which are now in several packages
 
 
 def former_names(module: str) -> list[str]:
@@ -187,6 +187,8 @@ class FormerModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports a module that has moved by its old name. Both names then give the very same module."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name in FORMER_PACKAGES:
+            return importlib.machinery.ModuleSpec(name, None, is_package=True)
         has_moved = name in ALIASES and not ALIASES[name].startswith(f"{name}.")
         return importlib.machinery.ModuleSpec(name, self) if has_moved else None
 

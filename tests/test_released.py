@@ -71,6 +71,12 @@ def test_an_old_name_gives_the_very_same_thing():
             assert pkgutil.resolve_name(old) is pkgutil.resolve_name(new), old
 
 
+def test_an_old_module_imports_from_its_old_package():
+    modules = [old.rpartition(".") for old in ALIASES if ":" not in old]
+    code = "\n".join(f"from {package} import {name}" for package, _, name in modules)
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
 def test_old_imports_work_as_a_programs_first():
     code = "from agent.loop import Campaign; from agent import upkeep; from evaluator import *; import agent.prompt\n"
     code += "assert Campaign.land and upkeep.revert and Standings and agent.prompt.render"
