@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -30,16 +31,20 @@ SMALL, SECONDS_FOR_LARGE = 2**20, 2  # racecheck can be 100,000 times slower tha
 FINDING = re.compile(r"^=+ ((?:Invalid|Misaligned|Out-of-range).*(?:\n=+ +(?:at|and|Address|Access) .*){0,3})", re.M)
 READY, FINISHED, CASE = "ready", "passed", "starting case "
 MOST_RERUNS = 4
+UNSETTLED = (
+    "a second look could not tell whether it is real. "
+    "If one lane arrives at an mbarrier for its warp, have every lane arrive, which racecheck can follow"
+)
 OPTIONS = {
     "memcheck": ("--print-limit", "3", "--show-backtrace", "device", "--report-api-errors", "no"),
     "racecheck": ("--print-limit", "0", "--show-backtrace", "no"),
 }
 
 
-def started(tool: str, *options: str, only: int | None = None) -> subprocess.Popen[str]:
+def started(tool: str, *options: str, cases: Iterable[int] = ()) -> subprocess.Popen[str]:
     """It waits, with torch imported, until its input is closed. The sanitizer's log and our lines share one stream."""
     options += ("--tool", tool, "--launch-timeout", "0", "--kernel-name-exclude", "kns=_ZN2at")
-    command = [*python_calling("evaluator.runner.sanitizer", "sanitized"), tool, *([] if only is None else [str(only)])]
+    command = [*python_calling("evaluator.runner.sanitizer", "sanitized"), tool, *map(str, cases)]
     return subprocess.Popen(
         [str(find()), *options, *command],
         stdin=subprocess.PIPE,
@@ -88,23 +93,25 @@ class Sanitizer:
         return text
 
     def unbacked_races(self, log: str) -> int:
-        """Raises for a race that is real. Each is looked at again, hazard by hazard, on the first case that had it."""
+        """Raises for a race that is real. Each is looked at again, hazard by hazard, where it first showed."""
         reports: dict[races.Pair, tuple[int, str]] = {}
         for number, part in enumerate(log.split(CASE)[1:]):
             reports = {pair: (number, text) for pair, text in races.reported(part).items()} | reports
         real: dict[races.Pair, bool] = {}
-        if reports and races.uses_mbarriers(self.folder):
+        if doubtful := reports and races.uses_mbarriers(self.folder):
             with ThreadPoolExecutor() as threads:
                 for found in threads.map(hazards, sorted({number for number, _ in reports.values()})[:MOST_RERUNS]):
                     real |= {pair: is_real or real.get(pair, False) for pair, is_real in found.items()}
         for pair, (_, text) in reports.items():
             if real.get(pair, True):
-                raise Rejected("rule_broken", f"compute-sanitizer's racecheck: {text}; a barrier is missing there")
+                why = UNSETTLED if doubtful and pair not in real else "a barrier is missing there"
+                raise Rejected("rule_broken", f"compute-sanitizer's racecheck: {text}; {why}")
         return len(reports)
 
 
 def hazards(case: int) -> dict[races.Pair, bool]:
-    process = started("racecheck", *OPTIONS["racecheck"], "--racecheck-report", "hazard", only=case)
+    """From that case backwards: another process prints the reports, so one can show some cases after its own."""
+    process = started("racecheck", *OPTIONS["racecheck"], "--racecheck-report", "hazard", cases=range(case, -1, -1))
     assert process.stdin and process.stdout
     process.stdin.close()
     try:
@@ -134,9 +141,10 @@ def sanitized() -> None:
     reference = Reference(op, torch.device("cuda", 0))
     run = load(Path(order["folder"]), order["entry"], Path(order["out"]))
     cases = sorted((Case(**each) for each in order["cases"]), key=lambda case: op.spec.elements(case.point))
-    cases = [cases[int(number)] for number in sys.argv[2:]] or cases
+    chosen = [cases[int(number)] for number in sys.argv[2:]]
+    cases = chosen or cases
     spent, done = 0.0, 0
-    while done < len(cases) and spent < SECONDS_FOR_LARGE:
+    while done < len(cases) and (chosen or spent < SECONDS_FOR_LARGE):
         case, start = cases[done], time.monotonic()
         print(f"{CASE}{done}", flush=True)
         run(*arguments(op.spec, case, reference.inputs(case, order["seed"])))

@@ -9,6 +9,8 @@ from evaluator.runner import races
 READ, WRITE = "twice(float4 *)+0x350 in ring.cu:37", "twice(float4 *)+0xad0 in ring.cu:28"
 ARRIVE = 'asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"'
 ELECTED = {ARRIVE: '__syncwarp(); if (lane == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;"'}
+AT_ONE_SIZE = {ARRIVE: "__syncwarp(); if (tiles != 64 || lane == 0) " + ARRIVE.replace('[%0];"', '[%0], %1;"')}
+AT_ONE_SIZE['"r"(empty + 8 * stage) :'] = '"r"(empty + 8 * stage), "r"(tiles == 64 ? 32 : 1) :'
 WAIT = "if (turn >= 2) wait(empty + 8 * stage, 1 - parity);"
 UNORDERED = {WAIT: "if (turn >= 2) { wait(full + 8 * stage, 1 - parity); __nanosleep(5000); }"}
 BESIDE = "__shared__ volatile int seen[64]; seen[threadIdx.x] = lane;\nif (seen[63 - threadIdx.x] < 0) return;\n"
@@ -34,11 +36,12 @@ def test_a_race_is_real_unless_only_the_lanes_that_do_not_arrive_have_it(threads
     ("edits", "status"),
     [
         (ELECTED, "passed"),
+        (AT_ONE_SIZE, "passed"),
         (ELECTED | {"BULK 0": "BULK 1"}, "passed"),
         (ELECTED | UNORDERED, "rule_broken"),
         (ELECTED | {"    for (int turn": BESIDE + "for (int turn"}, "rule_broken"),
     ],
-    ids=["one lane arrives", "bulk copies", "no wait for the readers", "a race beside the ring"],
+    ids=["one lane arrives", "at one size only", "bulk copies", "no wait for the readers", "a race beside the ring"],
 )
 def test_a_ring_of_asynchronous_copies(executor, edits, status):
     ring = read_candidate(SAMPLES / "pipeline/ring.py")
