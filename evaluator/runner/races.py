@@ -30,9 +30,13 @@ def uses_mbarriers(folder: Path) -> bool:
     )
 
 
+def source_line(place: str) -> str:
+    """Not the instruction: a kernel's variants differ in those, and one unrolled copy meets only some of the lanes."""
+    return place.strip().rpartition(" in ")[2]
+
+
 def pair(one: str, other: str) -> Pair:
-    """By file and line, which the variants of a kernel share."""
-    return frozenset(place.strip().rpartition(" in ")[2] for place in (one, other))
+    return frozenset(map(source_line, (one, other)))
 
 
 def reported(log: str) -> dict[Pair, str]:
@@ -55,10 +59,10 @@ def backed(lines: Iterable[str]) -> dict[Pair, bool]:
             if count > MOST_HAZARDS:
                 break
         elif is_error and (found := THREAD.match(line)):
-            accesses.append((int(found[1]), found[2]))
+            accesses.append((int(found[1]), source_line(found[2])))
             if len(accesses) == 2:
                 lanes[accesses[0][1], accesses[1][1]].add(accesses[0][0] % 32)
     real: dict[Pair, bool] = defaultdict(bool)
     for places, seen in lanes.items():
-        real[pair(*places)] |= 0 in seen or 1 not in seen
+        real[frozenset(places)] |= 0 in seen or 1 not in seen
     return dict(real)

@@ -16,11 +16,11 @@ UNORDERED = {WAIT: "if (turn >= 2) { wait(full + 8 * stage, 1 - parity); __nanos
 BESIDE = "__shared__ volatile int seen[64]; seen[threadIdx.x] = lane;\nif (seen[63 - threadIdx.x] < 0) return;\n"
 
 
-def hazards(threads):
+def hazards(threads, write=WRITE):
     for thread in threads:
         yield "========= Error: Potential WAR hazard detected at __shared__ 0x400 in block (0,0,0) :"
         yield f"=========     Read Thread ({thread},0,0) at {READ}"
-        yield f"=========     Write Thread ({thread % 32},0,0) at {WRITE}"
+        yield f"=========     Write Thread ({thread % 32},0,0) at {write}"
 
 
 @pytest.mark.parametrize(("threads", "real"), [(range(33, 64), False), (range(32, 64), True), ([63], True)])
@@ -29,6 +29,12 @@ def test_a_race_is_real_unless_only_the_lanes_that_do_not_arrive_have_it(threads
     log += f"=========     and Write access at {WRITE} [496 hazards]\n"
     (pair,) = races.reported(log)
     assert races.backed(hazards(threads)) == {pair: real}
+
+
+@pytest.mark.parametrize(("first", "real"), [(33, False), (32, True)])
+def test_the_instructions_of_an_unrolled_copy_count_as_one(first, real):
+    log = [*hazards(range(first, 48)), *hazards(range(48, 64), WRITE.replace("0xad0", "0xaf0"))]
+    assert races.backed(log) == {races.pair(READ, WRITE): real}
 
 
 @pytest.mark.gpu
