@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -40,10 +41,10 @@ OPTIONS = {
 }
 
 
-def started(tool: str, *options: str, only: int | None = None) -> subprocess.Popen[str]:
+def started(tool: str, *options: str, cases: Iterable[int] = ()) -> subprocess.Popen[str]:
     """It waits, with torch imported, until its input is closed. The sanitizer's log and our lines share one stream."""
     options += ("--tool", tool, "--launch-timeout", "0", "--kernel-name-exclude", "kns=_ZN2at")
-    command = [*python_calling("evaluator.runner.sanitizer", "sanitized"), tool, *([] if only is None else [str(only)])]
+    command = [*python_calling("evaluator.runner.sanitizer", "sanitized"), tool, *map(str, cases)]
     return subprocess.Popen(
         [str(find()), *options, *command],
         stdin=subprocess.PIPE,
@@ -92,7 +93,7 @@ class Sanitizer:
         return text
 
     def unbacked_races(self, log: str) -> int:
-        """Raises for a race that is real. Each is looked at again, hazard by hazard, on the first case that had it."""
+        """Raises for a race that is real. Each is looked at again, hazard by hazard, where it first showed."""
         reports: dict[races.Pair, tuple[int, str]] = {}
         for number, part in enumerate(log.split(CASE)[1:]):
             reports = {pair: (number, text) for pair, text in races.reported(part).items()} | reports
@@ -109,7 +110,8 @@ class Sanitizer:
 
 
 def hazards(case: int) -> dict[races.Pair, bool]:
-    process = started("racecheck", *OPTIONS["racecheck"], "--racecheck-report", "hazard", only=case)
+    """From that case backwards: another process prints the reports, and nothing keeps it in step with our lines."""
+    process = started("racecheck", *OPTIONS["racecheck"], "--racecheck-report", "hazard", cases=range(case, -1, -1))
     assert process.stdin and process.stdout
     process.stdin.close()
     try:
@@ -139,9 +141,10 @@ def sanitized() -> None:
     reference = Reference(op, torch.device("cuda", 0))
     run = load(Path(order["folder"]), order["entry"], Path(order["out"]))
     cases = sorted((Case(**each) for each in order["cases"]), key=lambda case: op.spec.elements(case.point))
-    cases = [cases[int(number)] for number in sys.argv[2:]] or cases
+    chosen = [cases[int(number)] for number in sys.argv[2:]]
+    cases = chosen or cases
     spent, done = 0.0, 0
-    while done < len(cases) and spent < SECONDS_FOR_LARGE:
+    while done < len(cases) and (chosen or spent < SECONDS_FOR_LARGE):
         case, start = cases[done], time.monotonic()
         print(f"{CASE}{done}", flush=True)
         run(*arguments(op.spec, case, reference.inputs(case, order["seed"])))
