@@ -1,9 +1,11 @@
 """What to ask for next: which parent, to what end, in which language, for which workloads. Pure functions."""
 
 import itertools
+from collections.abc import Sequence
 
 from agent.history.record import Entry, Iteration
 from agent.prompt.context import Context, Direction
+from agent.prompt.memory import kinds
 from agent.prompt.standing import standing
 from evaluator import LANGUAGES, OFFERED, Point
 
@@ -11,6 +13,7 @@ LOOK_BACK = 200  # iterations
 MOST_REPAIRS = 2  # of one broken candidate
 PLATEAU = 3  # right candidates in a row that did not win
 MOST_RIVALS, RIVAL_SPEED = 2, 0.8  # parents besides the champions, and how near to them they must have come
+FOR_ANY_OP = tuple(name for name in OFFERED if name != "gluon")
 
 
 def latest_comparable(context: Context) -> list[Entry]:
@@ -52,10 +55,19 @@ def to_repair(context: Context) -> Iteration | None:
     return None
 
 
-def next_language(name: str | None) -> str:
-    offered = list(OFFERED)
-    after = offered.index(LANGUAGES[name].asked_as) + 1 if name in LANGUAGES else 0
-    return offered[after % len(offered)]
+def languages(context: Context) -> list[str]:
+    """The `--lang` names to offer. Gluon repays its room in a prompt only on tensor cores; its example is Hopper's."""
+    if context.language:
+        return [context.language]
+    multiplies = not {"matmul", "attention"}.isdisjoint(kinds(context.op.reference))
+    return list(OFFERED if multiplies and context.machine.arch == "sm_90" else FOR_ANY_OP)
+
+
+def next_language(name: str | None, offered: Sequence[str] = FOR_ANY_OP, changes: int = 0) -> str:
+    """Another language than `name`. They take turns, by the `changes` that this plateau has already asked for."""
+    present = LANGUAGES[name].asked_as if name in LANGUAGES else None
+    others = [each for each in offered if each != present] or offered
+    return others[changes % len(others)]
 
 
 def direct(context: Context) -> Direction:
@@ -75,9 +87,8 @@ def direct(context: Context) -> Direction:
     if parent is None:
         return Direction("write", None, language, lane=lane)
     if stalled(context) >= PLATEAU and (step := (turn - PLATEAU) % 3) < 2:
-        return Direction(
-            "rethink", parent.iter, language or (next_language(parent.language) if step == 0 else None), focus, lane
-        )
+        other = next_language(parent.language, languages(context), (turn - PLATEAU) // 3)
+        return Direction("rethink", parent.iter, other if step == 0 else language, focus, lane)
     others = rivals(latest_comparable(context), set(context.routes.kernels))
     others = [each for each in others if each.iter in context.sources]
     chosen = others[turn // 3 % len(others)].iter if others and turn % 3 == 2 else parent.iter

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from evaluator.languages.base import Language
 from evaluator.languages.extension import Extension
+from evaluator.languages.gluon import Gluon
 from evaluator.languages.nvrtc import Nvrtc
 from evaluator.languages.triton import Triton
 
 # Prompts offer them in this order. A candidate is in the last that recognises it.
-ALL: list[Language] = [Triton(), Nvrtc(), Extension()]
+ALL: list[Language] = [Triton(), Gluon(), Nvrtc(), Extension()]
 
 LANGUAGES = {language.name: language for language in ALL}
 OFFERED = {language.name: language for language in ALL if language.asked_as == language.name}  # by `--lang`
