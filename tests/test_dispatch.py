@@ -209,5 +209,5 @@ def test_launches_find_the_device_and_stream_by_public_means_too(monkeypatch):
     for name in ("_cuda_getDevice", "_cuda_getCurrentRawStream"):
         monkeypatch.delattr(torch._C, name, raising=False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=device + 7))
-    launch = runpy.run_path(str(RUNTIME / "launch.py"))
+    launch = runpy.run_path(str(RUNTIME / "libcuda.py"))
     assert launch["current_device"] is torch.cuda.current_device and launch["current_stream"](1) == 8

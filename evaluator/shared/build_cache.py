@@ -14,9 +14,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.backends.nvidia.driver import CudaUtils
 from triton.runtime import cache
 
-from evaluator.runtime import launch
-
-compile_cubin = launch.compile_cubin
+from evaluator.runtime import cubins, launch
 
 
 class LayeredCache(cache.FileCacheManager):
@@ -54,7 +52,7 @@ def cached_cubin(path: Path, name: str, defines: dict[str, Any], arch: int) -> t
     if found := manager.get_file("kernel"):
         symbol, _, cubin = Path(found).read_bytes().partition(b"\n")
         return cubin, symbol.decode()
-    cubin, text = compile_cubin(path, name, defines, arch)
+    cubin, text = cubins.compiled(path, name, defines, arch)
     manager.put(text.encode() + b"\n" + cubin, "kernel")
     return cubin, text
 
@@ -66,9 +64,7 @@ def warm_up(common: Path) -> None:
     CUDABackend(GPUTarget("cuda", 90, 32)).hash()
     with contextlib.suppress(ImportError):  # Triton imports this at its first launch, in a tenth of a second
         importlib.import_module("triton.experimental.gluon.nvidia.hopper")
-    with contextlib.suppress(ImportError, RuntimeError):  # no NVRTC: CUDA candidates will say so
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
+    with contextlib.suppress(cubins.NoToolkit):  # CUDA candidates will say so
+        cubins.compiler()
     with contextlib.suppress(AssertionError, RuntimeError, ImportError, OSError, subprocess.CalledProcessError):
         CudaUtils()  # compiles Triton's C helper; it fails without a driver, and is then not needed
