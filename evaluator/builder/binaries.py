@@ -14,6 +14,7 @@ from evaluator.spec.records import Compiled
 ACCESS = re.compile(r"\*/\s+(?:@!?U?P\d+ )?(LDG|LDGSTS|STG)\.(\S*)")
 WIDTHS = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16, "256": 32}
 SPECIAL = re.compile(r"\b([HIQBD]G?MMA|UTC[A-Z]*MMA|UTMALDG|UBLKCP)\b")
+INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+ )?([A-Z0-9]+)([^;]*);")
 
 
 def dump(binary: Path, option: str) -> str:
@@ -40,4 +41,26 @@ def mix(listing: str) -> dict[str, Any]:
     for name, options in ACCESS.findall(listing):
         width = next((WIDTHS[option] for option in options.split(".") if option in WIDTHS), 4)
         (stores if name == "STG" else loads)[width] += 1
-    return {"loads": dict(loads), "stores": dict(stores), "special": sorted(set(SPECIAL.findall(listing)))}
+    code = [(int(at, 16), name, rest) for at, name, rest in INSTRUCTION.findall(listing)]
+    products = [rest for _, name, rest in code if name.endswith("GMMA")]
+    return {
+        "loads": dict(loads),
+        "stores": dict(stores),
+        "special": sorted(set(SPECIAL.findall(listing))),
+        "loop": main_loop(code),
+        "serialised": len(products) > 3 and all("gsb0" in each for each in products),  # which ends a committed group
+    }
+
+
+def main_loop(code: list[tuple[int, str, str]]) -> dict[str, int]:
+    """Of the loops that use tensor cores and hold no other such loop, the one that uses them most."""
+    jumps = [(re.search(r"0x([0-9a-f]+)\s*$", rest), at) for at, name, rest in code if name == "BRA"]
+    spans = [(int(target[1], 16), at) for target, at in jumps if target and int(target[1], 16) < at]
+    products = [at for at, name, _ in code if name.endswith("MMA")]
+    exits = [at for at, name, rest in code if name == "EXIT"]
+    counts = {span: sum(span[0] <= at <= span[1] for at in products) for span in spans}
+    # A wait's retries lie after the last exit, and jump back from there.
+    loops = [span for span, count in counts.items() if count and span[1] < max(exits, default=0)]
+    innermost = [a for a in loops if not any(a[0] <= b[0] and b[1] <= a[1] and a != b for b in loops)]
+    start, end = max(innermost, key=counts.__getitem__, default=(0, -1))
+    return dict(Counter(name for at, name, _ in code if start <= at <= end).most_common())

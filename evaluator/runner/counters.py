@@ -28,6 +28,9 @@ STALLS = {
 METRICS = {
     "dram__throughput.avg.pct_of_peak_sustained_elapsed": "memory's throughput",
     "sm__throughput.avg.pct_of_peak_sustained_elapsed": "SMs' throughput",
+    "lts__throughput.avg.pct_of_peak_sustained_elapsed": "L2's throughput",
+    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor cores busy",
+    "sm__issue_active.avg.pct_of_peak_sustained_elapsed": "issue slots used",
     "sm__warps_active.avg.pct_of_peak_sustained_active": "achieved occupancy",
     "lts__t_sector_hit_rate.pct": "L2 hits",
     "smsp__sass_average_data_bytes_per_sector_mem_global_op_ld.pct": "bytes used of those loaded",

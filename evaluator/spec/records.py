@@ -127,6 +127,8 @@ class Compiled(BaseModel):
     loads: dict[int, int] = {}  # instructions on global memory, by their width in bytes
     stores: dict[int, int] = {}
     special: list[str] = []  # tensor-core and bulk-copy instructions
+    loop: dict[str, int] = {}  # the instructions of its innermost loop with the most tensor-core work, by name
+    serialised: bool = False  # whether the compiler made each wgmma wait for the one before
     threads: int | None = None  # of a block
     blocks: int | None = None
 
