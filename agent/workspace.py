@@ -46,7 +46,7 @@ class Settings(BaseModel):
     model_command: str | None = None
     prices: Prices | None = None
     parallel: int | None = Field(default=None, ge=1, le=256)
-    prompt_tokens: int = Field(default=16_000, ge=1000)
+    prompt_tokens: int = Field(default=32_000, ge=1000)
     sweep: int = Field(default=8, ge=0)
     request: dict[str, Any] = {}
     objective: Objective = "gpu"

@@ -38,7 +38,7 @@ class Context:
     generated: str = ""
     hint: str = ""
     busy: tuple[Direction, ...] = ()  # what has been asked for, and not yet judged
-    prompt_tokens: int = 16_000
+    prompt_tokens: int = 32_000
     demoted: set[str] = field(default_factory=set)  # the folders of wins that turned out wrong
 
     @cached_property

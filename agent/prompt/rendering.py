@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from agent.prompt import memory
 from agent.prompt.context import Context, speaks
 from agent.prompt.diagnosis import counted, diagnosis
-from agent.prompt.direction import direct, stalled
+from agent.prompt.direction import direct, languages, stalled
 from agent.prompt.leeway import leeway
 from agent.prompt.standing import standing
 from agent.templating import render_template
@@ -33,11 +33,11 @@ def abridged(spec_text: str) -> str:
     return f"{head}# and more workloads" if mark and rest and len(spec_text) > MOST_SPEC else spec_text
 
 
-def taught(kept_to: str | None, asked_for: str | None, brief: bool) -> list[str]:
+def taught(kept_to: str | None, asked_for: str | None, brief: bool, offered: Iterable[str] = OFFERED) -> list[str]:
     """The languages whose templates a prompt holds. A brief one has only the first, and the one that it asks for."""
     if kept_to:
         return [kept_to]
-    return [name for at, name in enumerate(OFFERED) if not brief or at == 0 or name == asked_for]
+    return [name for at, name in enumerate(offered) if not brief or at == 0 or name == asked_for]
 
 
 def render_version(context: Context, folders: list[Path], most_tried: int, brief: bool) -> str:
@@ -53,6 +53,7 @@ def render_version(context: Context, folders: list[Path], most_tried: int, brief
     counters = [each.counters for each in context.iterations if right and each.profiled == right.name]
     shown, rest = memory.recalled(context.entries, most_tried)
     start = next((each for each in context.starts if speaks(each, context.language)), None)
+    offered = languages(context)
     return render_template(
         f"{direction.purpose}.j2",
         folders,
@@ -65,10 +66,11 @@ def render_version(context: Context, folders: list[Path], most_tried: int, brief
         ),
         leeway=leeway(context.op.reference),
         machine=context.machine,
+        has_tma=int(context.machine.arch.removeprefix("sm_")) >= 90,
         triton=".".join(context.machine.versions.get("triton", "").split(".")[:2]),
         language=context.language,
-        taught=taught(context.language, direction.language, brief),
-        allowed=[each.title for name, each in OFFERED.items() if direction.language in (None, name)],
+        taught=taught(context.language, direction.language, brief, offered),
+        allowed=[OFFERED[name].title for name in ([direction.language] if direction.language else offered)],
         objective=context.objective,
         generated=context.generated if len(context.generated) < MOST_GENERATED else "",
         lessons=list(map(memory.lesson_line, context.lessons)),

@@ -50,6 +50,7 @@ class Arg(Strict):
     shape: list[Size] | None = None
     dtype: str | None = None
     in_place: bool = False
+    constant: bool = False
     as_built: bool = False
     finite: bool = False
     reads: Size | None = None
@@ -76,6 +77,8 @@ class Arg(Strict):
             raise ValueError("`distinct` and `sentinels` need a `range`")
         if self.optional and self.in_place:
             raise ValueError("a tensor that is written in place can't be optional; make two ops")
+        if self.constant and self.in_place:
+            raise ValueError("a tensor that is written in place can't be `constant`")
         return self
 
 

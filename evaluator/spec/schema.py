@@ -46,6 +46,11 @@ class Spec(Strict):
     def optional(self) -> list[str]:
         return [name for name, arg in self.tensors.items() if arg.optional]
 
+    @cached_property
+    def constants(self) -> dict[str, int]:
+        """The weights that a candidate may prepare, with their places among the arguments."""
+        return {name: at for at, (name, arg) in enumerate(self.args.items()) if arg.constant}
+
     def given(self, point: Point) -> list[str]:
         """The tensors that a call at this point passes."""
         return [name for name, arg in self.tensors.items() if not arg.optional or point[name]]
@@ -271,6 +276,10 @@ class Spec(Strict):
         if len(self.tensors) == len(self.optional):
             raise ValueError(
                 "an op needs at least one tensor argument" + (" that is not optional" if self.optional else "")
+            )
+        if self.tensors.keys() <= {*self.constants, *self.optional}:
+            raise ValueError(
+                "an op needs a tensor that is neither `constant` nor optional, or there is nothing to time"
             )
         if clash := set(self.dtypes) & {*self.axes, *self.args} or set(self.axes) & set(self.tensors):
             raise ValueError(f"{min(clash)!r} names two things")
