@@ -1,18 +1,20 @@
-"""What a candidate gets from `import launch`: CUDA built by NVRTC, and cheap launches for it and for Triton."""
+"""What a candidate gets from `import launch`: CUDA built by NVRTC, tensor maps, and cheap launches."""
 
 import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-# PyTorch's private forms of these save microseconds at each launch. The public ones serve if those go.
-current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream)
+from .cubins import CompileError as CompileError
+from .cubins import NoToolkit as NoToolkit
+from .cubins import compile_cubin
+from .libcuda import INVALID_CONTEXT, check, current_device, current_stream, driver, enter_context
+from .quick import Quick as Quick
+from .tensor_maps import tensor_map as tensor_map
 
 C_TYPES = {
     torch.bfloat16: "__nv_bfloat16",
@@ -23,85 +25,10 @@ C_TYPES = {
     torch.int64: "long long",
 }
 
-# NVRTC has no C library. These stand in for the headers that kernels include out of habit.
-INTEGERS = "#pragma once\n" + "".join(
-    f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
-    for name, bits in [("char", 8), ("short", 16), ("int", 32), ("long long", 64)]
-)
-INTEGERS += "typedef unsigned long long uintptr_t;\n"
-FLOATS = """#pragma once
-#define INFINITY __int_as_float(0x7f800000)
-#define NAN __int_as_float(0x7fffffff)
-#define FLT_MAX 3.402823466e+38f
-"""
-HEADERS = {
-    "stdint.h": INTEGERS,
-    "math.h": FLOATS,
-    "cstdint": "#include <stdint.h>",
-    "cuda_runtime.h": "#include <stdint.h>\n#include <math.h>",
-    **dict.fromkeys(["cmath", "float.h", "cfloat"], "#include <math.h>"),
-}
-
-INVALID_CONTEXT = 201  # a CUresult
 MOST_SHARED, LARGE_CLUSTERS = 8, 14  # two of CUfunction_attribute
-COOPERATIVE = ctypes.create_string_buffer(struct.pack("=I4xi60x", 2, 1))  # one CUlaunchAttribute
+COOPERATIVE, CLUSTER, DEPENDENT = 2, 4, 6  # three of CUlaunchAttributeID
+ATTRIBUTE = "=I4x3I52x"  # CUlaunchAttribute: its id, and up to three values
 CONFIG = "=7I4xQQI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
-
-
-class CompileError(Exception):
-    """NVRTC refused a source. The message is its log."""
-
-
-class NoToolkit(Exception):
-    """This machine lacks a compiler."""
-
-
-def compile_cubin(path: Path, name: str, defines: dict[str, Any], arch: int) -> tuple[bytes, str]:
-    """The machine code for one kernel of a source file, and that kernel's symbol."""
-    try:
-        from cuda.bindings import nvrtc  # loading NVRTC takes a while, and Triton kernels never need it
-        from cuda.pathfinder import find_nvidia_header_directory
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError):
-        raise NoToolkit("NVRTC is missing: pip install cuda-bindings 'cuda-toolkit[cudart,nvrtc]'") from None
-    includes = [path.parent, *filter(None, map(find_nvidia_header_directory, ["cudart", "cccl"]))]
-    options = [f"--gpu-architecture=sm_{arch}{'a' if arch >= 90 else ''}", "--std=c++17", "-lineinfo"]
-    options += [f"-I{folder}" for folder in includes]
-    options += [f"-D{key}={int(item) if isinstance(item, bool) else item}" for key, item in defines.items()]
-    texts, names = [text.encode() for text in HEADERS.values()], [header.encode() for header in HEADERS]
-    _, program = nvrtc.nvrtcCreateProgram(path.read_bytes(), path.name.encode(), len(names), texts, names)
-    try:
-        nvrtc.nvrtcAddNameExpression(program, name.encode())
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        if int(failed):
-            log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise CompileError(log.decode(errors="replace").rstrip("\0"))
-        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin, nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode()
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-@functools.cache
-def driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def check(code: int, doing: str) -> None:
-    if code:
-        text = ctypes.c_char_p()
-        driver().cuGetErrorString(code, ctypes.byref(text))
-        raise RuntimeError(f"CUDA error {code} while {doing}: {(text.value or b'unknown').decode()}")
-
-
-def enter_context(device: int) -> None:
-    """A thread that has made no CUDA runtime call yet has no current context."""
-    context = ctypes.c_void_p()
-    check(driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device), "finding the context")
-    check(driver().cuCtxSetCurrent(context), "entering the context")
 
 
 class Loaded:
@@ -128,7 +55,7 @@ class Loaded:
         self.pointers = (ctypes.c_void_p * len(args))(*(ctypes.addressof(self.buffer) + at for at in offsets))
         self.launch = driver().cuLaunchKernelEx
         self.lock = threading.Lock()
-        self.shared = 0
+        self.shared, self.has_dependent_launch = 0, major >= 9
 
     def parameter_sizes(self) -> list[int]:
         sizes: list[int] = []
@@ -152,6 +79,20 @@ def field(size: int, arg: Any, where: str) -> str:
     return codes[size]
 
 
+@functools.cache
+def attributes(cooperative: bool, cluster: int | tuple[int, ...] | None, dependent: bool) -> tuple[Any, int, int]:
+    """An array of CUlaunchAttribute, which the cache keeps alive; its address, and its length."""
+    sides = (*((cluster,) if isinstance(cluster, int) else cluster or ()), 1, 1, 1)[:3]
+    wanted = {
+        (COOPERATIVE, 1, 0, 0): cooperative,
+        (CLUSTER, *sides): sides != (1, 1, 1),
+        (DEPENDENT, 1, 0, 0): dependent,
+    }
+    packed = [struct.pack(ATTRIBUTE, *each) for each, is_wanted in wanted.items() if is_wanted]
+    array = ctypes.create_string_buffer(b"".join(packed))
+    return array, ctypes.addressof(array), len(packed)
+
+
 class Kernel:
     """One CUDA kernel, compiled for each device at its first launch there."""
 
@@ -159,8 +100,20 @@ class Kernel:
         self.path, self.name, self.defines = path, name, defines
         self.loaded: dict[int, Loaded] = {}
 
-    def __call__(self, grid: Any, block: Any, *args: Any, shared: int = 0, cooperative: bool = False) -> None:
-        """Launch on the current stream. Tensors pass as pointers; ints and floats take the parameter's width."""
+    def __call__(
+        self,
+        grid: Any,
+        block: Any,
+        *args: Any,
+        shared: int = 0,
+        cooperative: bool = False,
+        cluster: int | tuple[int, ...] | None = None,
+        dependent: bool = False,
+    ) -> None:
+        """Launch on the current stream. Tensors pass as pointers; ints and floats take the parameter's width.
+
+        A `dependent` kernel may start before the one ahead of it has ended, and must run `griddepcontrol.wait`.
+        """
         grid = (grid, 1, 1) if type(grid) is int else (*grid, 1, 1)[:3]
         block = (block, 1, 1) if type(block) is int else (*block, 1, 1)[:3]
         if 0 in grid:
@@ -172,15 +125,18 @@ class Kernel:
             on.shared = shared
         values = [arg if type(arg) is int else arg.data_ptr() if hasattr(arg, "data_ptr") else arg or 0 for arg in args]
         stream = current_stream(device)
-        attributes = ctypes.addressof(COOPERATIVE) if cooperative else 0
+        options = (0, 0)
+        if cooperative or cluster or dependent:
+            options = attributes(cooperative, cluster, dependent and on.has_dependent_launch)[1:]
         with on.lock:
-            on.pack(on.buffer, 0, *grid, *block, shared, stream, attributes, cooperative, *values)
+            on.pack(on.buffer, 0, *grid, *block, shared, stream, *options, *values)
             code = on.launch(on.buffer, on.function, on.pointers, None)
             if code == INVALID_CONTEXT:
                 enter_context(device)
                 code = on.launch(on.buffer, on.function, on.pointers, None)
         if code:
-            check(code, f"launching {self.name} with grid {grid} and block {block}")
+            in_clusters = f" in clusters of {cluster}, which must divide the grid" if cluster else ""
+            check(code, f"launching {self.name} with grid {grid} and block {block}{in_clusters}")
 
 
 class Cuda(dict[str, Kernel]):
@@ -194,41 +150,3 @@ class Cuda(dict[str, Kernel]):
 
     def __missing__(self, name: str) -> Kernel:
         return self.setdefault(name, Kernel(self.path, name, self.defines))
-
-
-class Quick:
-    """A cheap launcher for a Triton kernel. It goes above `@triton.jit`, and halves the host's time for a launch.
-
-    The grid is a tuple. Run-time arguments go by position; constexprs and options by keyword.
-    """
-
-    def __init__(self, kernel: Any) -> None:
-        self.kernel = kernel
-        self.kept: dict[Any, Any] = {}
-        self.positional = next((param.num for param in kernel.params if param.is_constexpr), len(kernel.params))
-
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return functools.partial(self.launch, (*grid, 1, 1)[:3])
-
-    def launch(self, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        if len(args) != self.positional:
-            raise TypeError(f"{self.kernel.__name__} takes {self.positional} arguments by position, then constexprs")
-        values, kinds = [], []  # kinds tells apart all that Triton specialises on
-        for arg in args:
-            if type(arg) is int:
-                kinds.append(-1 if arg == 1 else (arg & 15 == 0) + 2 * (not -(2**31) <= arg < 2**31))
-            elif hasattr(arg, "data_ptr"):
-                dtype, arg = arg.dtype, arg.data_ptr()
-                kinds += [dtype, arg & 15 == 0]
-            else:
-                kinds.append(type(arg))  # type: ignore[arg-type]
-            values.append(arg)
-        device = current_device() if self.kept else -1
-        kept = self.kept.get((device, *kinds, *options.items()))
-        if kept is not None:
-            run, fixed, constexprs = kept
-            run(*grid, current_stream(device), *fixed, *values, *constexprs)
-        elif (done := self.kernel[grid](*args, **options)) is not None:
-            constexprs = [options.get(param.name, param.default) for param in self.kernel.params[self.positional :]]
-            fixed = (done.function, done.packed_metadata, None, None, None)
-            self.kept[(current_device(), *kinds, *options.items())] = (done.run, fixed, constexprs)
