@@ -54,13 +54,18 @@ def mix(listing: str) -> dict[str, Any]:
 
 def main_loop(code: list[tuple[int, str, str]]) -> dict[str, int]:
     """Of the loops that use tensor cores and hold no other such loop, the one that uses them most."""
-    jumps = [(re.search(r"0x([0-9a-f]+)\s*$", rest), at) for at, name, rest in code if name == "BRA"]
-    spans = [(int(target[1], 16), at) for target, at in jumps if target and int(target[1], 16) < at]
     products = [at for at, name, _ in code if name.endswith("MMA")]
-    exits = [at for at, name, rest in code if name == "EXIT"]
-    counts = {span: sum(span[0] <= at <= span[1] for at in products) for span in spans}
-    # A wait's retries lie after the last exit, and jump back from there.
-    loops = [span for span, count in counts.items() if count and span[1] < max(exits, default=0)]
+    last = max((at for at, name, _ in code if name == "EXIT"), default=0)  # a wait's retries jump back from past it
+    targets = {at: re.search(r"0x([0-9a-f]+)\s*$", rest) for at, name, rest in code if name == "BRA" and at < last}
+    jumps = [(at, int(target[1], 16)) for at, target in targets.items() if target]
+
+    def count(start: int, end: int) -> int:
+        return sum(start <= at <= end for at in products)
+
+    loops = [(to, at) for at, to in jumps if count(to, at)]
     innermost = [a for a in loops if not any(a[0] <= b[0] and b[1] <= a[1] and a != b for b in loops)]
-    start, end = max(innermost, key=counts.__getitem__, default=(0, -1))
-    return dict(Counter(name for at, name, _ in code if start <= at <= end).most_common())
+    start, end = max(innermost, key=lambda loop: count(*loop), default=(0, -1))
+    # A persistent kernel may have its epilogue inside the loop, and jump over it in most turns.
+    skipped = [range(at + 1, to) for at, to in jumps if start <= at < to <= end and not count(at, to - 1)]
+    names = [name for at, name, _ in code if start <= at <= end and not any(at in each for each in skipped)]
+    return dict(Counter(names).most_common())
