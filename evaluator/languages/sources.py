@@ -54,7 +54,8 @@ def imported_names(nodes: list[ast.AST]) -> set[str]:
     for node in nodes:
         attributes: list[str] = []
         while isinstance(node, ast.Attribute):
-            node, attributes = node.value, [node.attr, *attributes]
+            attributes.insert(0, node.attr)
+            node = node.value
         if isinstance(node, ast.Name) and node.id in bound:
             names.add(".".join([bound[node.id], *attributes]))
     return names

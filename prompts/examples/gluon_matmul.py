@@ -1,4 +1,3 @@
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -29,19 +28,21 @@ def matmul(a, b, out, M, N, steps, BM: gl.constexpr, BN: gl.constexpr, BK: gl.co
     for i in gl.static_range(STAGES - 1):
         fetch(a, b, a_ring, b_ring, full, row, col, i, steps)
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], warps_per_cta=[gl.num_warps(), 1], instr_shape=[16, BN, 16])
-    acc = hopper.warpgroup_mma_init(gl.zeros([BM, BN], gl.float32, mma))
+    acc = gl.zeros([BM, BN], gl.float32, mma)
     for step in range(steps):
         slot = step % STAGES
         mbarrier.wait(full.index(slot), (step // STAGES) & 1)
         acc = hopper.warpgroup_mma(a_ring.index(slot), b_ring.index(slot).permute([1, 0]), acc, is_async=True)
-        acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[acc]))
+        acc = hopper.warpgroup_mma_wait(1, deps=[acc])
         sync()  # every warp has now finished the step before, whose slot is refilled
         fetch(a, b, a_ring, b_ring, full, row, col, step + STAGES - 1, steps)
-    total = hopper.warpgroup_mma_wait(0, deps=[acc, a_ring, b_ring])[0]
+    acc = hopper.warpgroup_mma_wait(0, deps=[acc, a_ring, b_ring])[0]
+    for i in gl.static_range(STAGES):
+        mbarrier.invalidate(full.index(i))  # the conversion below may reuse this memory
     wide: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [gl.num_warps(), 1], [1, 0])  # 16-byte stores
     rows = (row + gl.arange(0, BM, gl.SliceLayout(1, wide))).to(gl.int64)[:, None]
     cols = (col + gl.arange(0, BN, gl.SliceLayout(0, wide)))[None, :]
-    gl.store(out + rows * N + cols, gl.convert_layout(total.to(a.dtype), wide), mask=rows < M)
+    gl.store(out + rows * N + cols, gl.convert_layout(acc.to(a.dtype), wide), mask=rows < M)
 
 
 def run(a, b):  # a @ b.T, for bfloat16 a [M, K] and b [N, K], where 128 divides N and K

@@ -23,6 +23,19 @@ RUN = "def run(x): ...\n"
         ({"kernel.py": f"import torch, extension\n{RUN}", "kernel.cu": ""}, "extension"),
         ({"kernel.py": f"it = cpp_extension.load_inline('__global__ void f()')\n{RUN}"}, "extension"),
         ({"main.cpp": "PYBIND11_MODULE", "kernel.cu": ""}, "extension"),
+        ({"kernel.py": f"from triton.experimental import gluon\n{RUN}"}, "gluon"),
+        ({"kernel.py": f"from triton.experimental import gluon as g\n{RUN}"}, "gluon"),
+        ({"kernel.py": f"import triton.experimental.gluon.language as gl\n{RUN}"}, "gluon"),
+        ({"kernel.py": f"from triton.experimental.gluon import *\n{RUN}"}, "gluon"),
+        ({"kernel.py": f"import triton.language\n@triton.experimental.gluon.jit\n{RUN}"}, "gluon"),
+        ({"kernel.py": f"from triton import experimental as e\n@e.gluon.jit\n{RUN}"}, "gluon"),
+        ({"kernel.py": RUN, "tiles.py": "from triton.experimental.gluon import jit"}, "gluon"),
+        (
+            {"kernel.py": f"# from triton.experimental import gluon\ngluon = 'triton.experimental.gluon'\n{RUN}"},
+            "triton",
+        ),
+        ({"kernel.py": f"from mxnet import gluon\n{RUN}"}, "triton"),
+        ({"kernel.py": f"from triton.experimental import gluon\n{RUN}", "kernel.cu": ""}, "cuda"),
     ],
 )
 def test_comments_and_docstrings_do_not_decide_the_language(files, language):
