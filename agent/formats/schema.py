@@ -1,5 +1,7 @@
 """What is read of FlashInfer Trace's files, old and new, and of SOL-ExecBench's, which extend them."""
 
+import re
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -125,11 +127,26 @@ class Source(Lenient):
     content: str
 
 
-class Options(Lenient):
-    """A solution's compiler and linker flags."""
+def plain_words(flags: list[str]) -> list[str]:
+    """One word an item, split as a shell would. Quoting can't make the rest safe: nvcc starts shells of its own."""
+    words = shlex.split(" ".join(flags))
+    for word in words:
+        if odd := re.search(r"[^\w @%+=:,./-]", word, re.ASCII):
+            raise ValueError(
+                f"{word!r} holds {odd[0]!r}, which a shell may act on. Remove it; define such a macro in the source"
+            )
+    return words
 
-    cuda_cflags: list[str] = Field(default_factory=list)
-    ld_flags: list[str] = Field(default_factory=list)
+
+Flags = Annotated[list[str], AfterValidator(plain_words)]
+
+
+class Options(Lenient):
+    """A solution's flags for the C++ compiler, nvcc and the linker, with SOL-ExecBench's defaults."""
+
+    cflags: Flags = Field(default_factory=list)
+    cuda_cflags: Flags = Field(default_factory=lambda: ["-O3", "--use_fast_math"])
+    ld_flags: Flags = Field(default_factory=lambda: ["-lcuda"])
 
 
 class Build(Lenient):
@@ -138,7 +155,7 @@ class Build(Lenient):
     languages: list[Annotated[str, Lower]] = Field(min_length=1)
     entry_point: str = Field(pattern=r"^[^:]+(::[A-Za-z_]\w*)?$")
     destination_passing_style: bool | None = None
-    compile_options: Options = Options()
+    compile_options: Options | None = None  # the defaults apply only where this is given
 
     @classmethod
     def renamed(cls, data: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from data_sets import PAGED, SAMPLES, TWICE, add, data_set, judge, paged_workload, solution
@@ -67,6 +68,50 @@ def test_cuda_solutions_that_do_not_say_how_they_bind_or_return(tmp_path, execut
 
 
 @pytest.mark.parametrize(
+    ("file", "function"), [("twice_tvm.cu", "forward"), pytest.param("twice_torch.cu", "run", marks=pytest.mark.gpu)]
+)
+def test_each_kind_of_flag_reaches_its_tool(tmp_path, executor, op, file, function):
+    if not executor.setup().tools["nvcc"]:
+        pytest.skip("needs nvcc")
+    kernel = (SAMPLES / file).read_text().replace("2 * x[at]", "(FACTOR) * x[at]").replace("void twice", "void NAME")
+    host = '#include <two.h>\nstatic_assert(HOST == TWO);\nextern "C" int by_linker();\n'
+    host += 'extern "C" int one() { return 1; }\nint loaded = by_linker();\n'
+    files = {"k.cu": kernel, "host.cpp": host, "include/two.h": "#define TWO 2\n"}
+    options = {
+        "cflags": ["-DHOST=2", "-I", "include", "-std=c++14"],
+        "cuda_cflags": ["'-DFACTOR=0.5f + 1.5f' -DNAME=twice", "--std", "c++17"],
+        "ld_flags": ["-Wl,--defsym=by_linker=one", "-lcuda"],
+    }
+    path = solution(
+        tmp_path / "s.json", files, language="cuda", entry_point=f"k.cu::{function}", compile_options=options
+    )
+    found = judge(path, op, executor)
+    assert found.status == ("passed" if found.machine.gpu else "unchecked"), found.reason
+    assert any("twice" in kernel.name for kernel in found.compiled)
+
+
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        (None, "load([], [], [])"),
+        ({"cflags": ["-O3"]}, "load(['-O3', '--use_fast_math'], ['-lcuda'], ['-O3'])"),
+        (
+            {"cuda_cflags": ["-Xptxas -v", "--std=c++20"], "ld_flags": []},
+            "load(['-Xptxas', '-v', '-std=c++20'], [], [])",
+        ),
+    ],
+)
+def test_flags_have_sol_execbenchs_defaults_and_survive_an_export(tmp_path, executor, op, options, call):
+    files = {"k.cu": "void run(Tensor x, Tensor y) { cuInit(0); }"}
+    path = solution(tmp_path / "s.json", files, language="cuda", compile_options=options)
+    candidate = read_proposal(path, "test", op, executor).candidate
+    assert call in candidate.files[candidate.main]
+    iteration = SimpleNamespace(iter=1, source_hash=candidate.hash, author="test", idea="", gpu="H100")
+    path.write_text(json.dumps(export.solution("twice", iteration, candidate)))
+    assert read_proposal(path, "test", op, executor).candidate == candidate
+
+
+@pytest.mark.parametrize(
     ("files", "spec", "said"),
     [
         ({"../k.py": KERNEL}, {}, "is no name for a source file"),
@@ -74,6 +119,15 @@ def test_cuda_solutions_that_do_not_say_how_they_bind_or_return(tmp_path, execut
         ({"k.py": KERNEL}, {"entry_point": "other.py::run"}, "other.py is not among the sources"),
         ({"k.py": KERNEL}, {"entry_point": "k.py::run; import os"}, "spec.entry_point"),
         ({"k.py": KERNEL}, {"language": "TileLang"}, "the language tilelang can't be judged"),
+        *(
+            ({"k.cu": ""}, {"language": "cuda", "compile_options": {key: [flag]}}, f"compile_options.{key}: .*{said}")
+            for key, flag, said in [
+                ("cflags", "-O2; true", "';', which a shell may act on"),
+                ("cuda_cflags", "'-DN=$(true)'", "which a shell may act on"),
+                ("ld_flags", "'-lm\nrule link'", "which a shell may act on"),
+                ("cuda_cflags", "-DN='1", "No closing quotation"),
+            ]
+        ),
     ],
 )
 def test_a_solution_that_cannot_be_used_says_why(tmp_path, executor, op, files, spec, said):
