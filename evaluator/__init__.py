@@ -16,7 +16,7 @@ from evaluator.runtime.routing import Router, serving
 from evaluator.runtime.signature import Point, distance, nearest, value
 from evaluator.shared.subprocesses import python_calling
 from evaluator.spec.candidate import SUFFIXES as SOURCE_SUFFIXES
-from evaluator.spec.candidate import Candidate, candidate_from, is_source_name, read_candidate
+from evaluator.spec.candidate import Candidate, candidate_from, is_source_name, may_define, read_candidate
 from evaluator.spec.cases import between, by_kind, distinct_points, kind_of
 from evaluator.spec.errors import InputError, MachineError, Unjudged
 from evaluator.spec.files import read_text
@@ -117,6 +117,7 @@ __all__ = [
     "is_source_name",
     "kind_of",
     "local_cards",
+    "may_define",
     "nearest",
     "on_ray",
     "python_calling",

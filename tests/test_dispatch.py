@@ -211,3 +211,17 @@ def test_launches_find_the_device_and_stream_by_public_means_too(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=device + 7))
     launch = runpy.run_path(str(RUNTIME / "libcuda.py"))
     assert launch["current_device"] is torch.cuda.current_device and launch["current_stream"](1) == 8
+
+
+@pytest.mark.parametrize(("error", "said"), [("NoToolkit", "NVRTC is missing"), ("CompileError", "Try: pip install")])
+def test_a_kernel_that_cannot_be_built_at_its_first_launch_gives_way_to_pytorch(
+    call, library, monkeypatch, error, said
+):
+    def run(x, by):
+        raise getattr(sys.modules["guarded_kernels._runtime.cubins"], error)("NVRTC is missing")
+
+    monkeypatch.setattr(library["scale"]._dispatcher, "loaded", {})
+    monkeypatch.setattr("guarded_kernels._runtime.dispatch.load", lambda *_, **__: run)
+    with pytest.warns(UserWarning, match=f"(?s)scale falls back to PyTorch: .*{said}") as caught:
+        assert not call("scale", values()) and not call("scale", values(9))
+    assert len(caught) == 1

@@ -153,7 +153,7 @@ def export(
     replace: Replace = False,
 ) -> None:
     """Write ops with their kernels and measurements: as a FlashInfer Trace data set, or as ModelNew files."""
-    from agent.formats.export import data_set
+    from agent.formats.export import Inexpressible, data_set
     from agent.formats.kernelbench import to_model_new
 
     workspace = find_workspace()
@@ -171,7 +171,12 @@ def export(
             chosen = named or [history.get(each.iter, each.source_hash) for each in promoted]
             kernels = [(each, source) for each in chosen if (source := history.candidate(each))]
             if form is Format.flashinfer:
-                files |= data_set(the_op, kernels, executor)
+                try:
+                    files |= data_set(the_op, kernels, executor)
+                except Inexpressible as why:
+                    if op or len(names) == 1:
+                        raise
+                    show(f"Left out: {why}")
             elif not kernels:
                 raise InputError(f"{the_op.name} has no promoted kernel; choose an iteration with --iter")
             else:

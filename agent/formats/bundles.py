@@ -2,12 +2,21 @@
 
 import ast
 import itertools
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from evaluator import RUNTIME
+from evaluator import RUNTIME, Candidate, may_define
 
 Sources = dict[str, str]
 Import = ast.Import | ast.ImportFrom
+
+HELPERS = {
+    "launch": "from ._runtime.launch import *\n",
+    "extension": (
+        "from pathlib import Path\n\nfrom ._runtime.extension import Extension\n\n"
+        "load = Extension(Path(__file__).parent, None).load\n"
+    ),
+}
 
 
 def imports(path: str, text: str) -> list[Import]:
@@ -21,22 +30,36 @@ def modules(node: Import) -> list[str]:
     return [node.module] if isinstance(node, ast.ImportFrom) and node.module else [each.name for each in node.names]
 
 
+def from_runtime(name: str) -> Sources:
+    """A module of the runtime, with those that it imports."""
+    text = (RUNTIME / f"{name}.py").read_text("utf-8")
+    needed = [node.module for node in imports(".py", text) if isinstance(node, ast.ImportFrom) and node.level]
+    return {f"_runtime/{name}.py": text} | {path: it for each in needed for path, it in from_runtime(str(each)).items()}
+
+
 def with_helpers(files: Sources) -> Sources:
     """Adds `launch` and `extension`, where they are imported and are not the candidate's own."""
     wanted = {name for path, text in files.items() for node in imports(path, text) for name in modules(node)}
-    helpers = {}
-    if "extension" in wanted and "extension.py" not in files:
-        helpers = {
-            f"_runtime/{name}": (RUNTIME / name).read_text("utf-8")
-            for name in ("cache.py", "extension.py", "launch.py")
-        }
-        helpers["extension.py"] = (
-            "from pathlib import Path\n\nfrom ._runtime.extension import Extension\n\n"
-            "load = Extension(Path(__file__).parent, None).load\n"
-        )
-    if "launch" in wanted:
-        helpers["launch.py"] = (RUNTIME / "launch.py").read_text("utf-8")
+    helpers: Sources = {}
+    for name, text in HELPERS.items():
+        if name in wanted and f"{name}.py" not in files:
+            helpers |= from_runtime(name) | {f"{name}.py": text}
     return files | {path: text for path, text in helpers.items() if path not in files}
+
+
+def equipped(candidate: Candidate, constants: Sequence[int]) -> Candidate:
+    """With an entry that packs weights and sets Triton's allocator, if it relies on the loader for either."""
+    makes_descriptors = any("make_tensor_descriptor" in text for text in candidate.files.values())
+    prepares = constants and may_define(candidate.files[candidate.main], "prepare")
+    if not candidate.main.endswith(".py") or not (makes_descriptors or prepares):
+        return candidate
+    main = PurePosixPath(candidate.main)
+    entry = main.with_name(f"_equipped_{main.name}")
+    text = (
+        f"from {'.' * len(main.parts)}_runtime.equip import equipped\nfrom . import {main.stem} as module\n\n"
+        f"run = equipped(module, {candidate.entry.partition(':')[2]!r}, {[*constants]}, {makes_descriptors})\n"
+    )
+    return Candidate(files=from_runtime("equip") | candidate.files | {str(entry): text}, entry=f"{entry}:run")
 
 
 def as_package(files: Sources, main: str) -> Sources:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from agent.formats.bundles import as_package, with_helpers
+from agent.formats.bundles import as_package, equipped, with_helpers
 from agent.formats.solutions import ADAPTER
 from agent.history.record import Iteration
 from agent.judging.knobs import constants, literal
@@ -16,6 +16,10 @@ from evaluator import BASELINE, Candidate, InputError, JudgeClient, Op, Point, S
 DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int64", "int32", "int16", "int8", "bool")
 SCALARS = {"int": "int64", "float": "float32", "bool": "bool"}
 Files = dict[str, bytes]
+
+
+class Inexpressible(InputError):
+    """The format has no way to describe an op."""
 
 
 def as_json(data: Any, indent: int | None = 2) -> bytes:
@@ -30,9 +34,9 @@ def check_expressible(op: Op) -> None:
     causes += ["a workload has `strides`"] if spec.layouts else []
     causes += ["its results are compared through `canonical`"] if spec.canonical else []
     if causes:
-        raise InputError(
+        raise Inexpressible(
             f"{op.name} can't be exported: {' and '.join(causes)}, which FlashInfer Trace and SOL-ExecBench can't "
-            "say. Export a copy of the op without that, or name other ops with --op"
+            "say. Export a copy of the op without that"
         )
 
 
@@ -99,7 +103,7 @@ def dimensions(spec: Spec, dim: str | int, point: Point) -> list[tuple[str, bool
 def definition(name: str, op: Op, described: Described) -> dict[str, Any]:
     for each, tensor in (described.inputs | described.outputs).items():
         if tensor["dtype"] not in DTYPES:
-            raise InputError(f"{each} of {op.name} is {tensor['dtype']}, which FlashInfer Trace has no name for")
+            raise Inexpressible(f"{each} of {op.name} is {tensor['dtype']}, which FlashInfer Trace has no name for")
     axes = {
         axis: {"type": "var"} if axis in described.varying else {"type": "const", "value": sizes[0]}
         for axis, sizes in described.axes.items()
@@ -122,7 +126,7 @@ def solution(name: str, iteration: Iteration, candidate: Candidate) -> dict[str,
         del files[ADAPTER]
     files = as_package(with_helpers(files), str(build["entry_point"]).partition("::")[0])
     if ".py::" in str(build["entry_point"]):
-        build["language"] = "triton" if candidate.language == "triton" else "python"
+        build["language"] = "triton" if candidate.language in ("triton", "gluon") else "python"
     else:
         through_tvm = any("TVM_FFI_DLL_EXPORT" in text for text in files.values())
         build |= {"language": "cuda", "binding": "tvm-ffi" if through_tvm else "torch"}
@@ -183,7 +187,7 @@ def data_set(op: Op, kernels: list[tuple[Iteration, Candidate]], executor: Judge
             }
         files[f"workloads/{place}.jsonl"] = b"".join(as_json(line, None) for line in workloads.values())
         for iteration, candidate in kernels:
-            found = solution(name, iteration, candidate)
+            found = solution(name, iteration, equipped(candidate, [*spec.constants.values()]))
             files[f"solutions/{place}/{found['name']}.json"] = as_json(found)
             measured = evaluations(iteration) if iteration.spec_hash == op.hash else ()
             traces = [

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from agent.formats.bundles import with_helpers
+from agent.formats.bundles import as_package, equipped, with_helpers
 from agent.formats.drafts import Added, Draft, op_name, summary, tested
 from agent.formats.excerpt import excerpt
 from agent.judging.knobs import constants, literal
@@ -86,7 +86,8 @@ def to_model_new(candidate: Candidate, op: Op) -> str:
         return candidate.files[ORIGINAL]
     if candidate.form.built_on_load:
         raise InputError("an extension has no one-file form; export it with --format flashinfer")
-    files = with_helpers(candidate.files)
+    candidate = equipped(candidate, [*op.spec.constants.values()])
+    files = as_package(with_helpers(candidate.files), candidate.main)
     return render_template(
         "model_new.py.j2",
         **provenance(op),

@@ -14,6 +14,11 @@ from agent.workspace import Workspace, find_workspace
 from evaluator import Candidate, Executor, InputError, Machine, MachineError, Op, Race, Times, read_text
 
 OURS = "promoted"
+RIVAL = """import rivals
+
+found = rivals.{}()
+prepare, run = found if isinstance(found, tuple) else (None, found)
+"""
 
 
 class Row(BaseModel):
@@ -42,7 +47,7 @@ class Bench(BaseModel):
 
 
 def library_rivals(workspace: Workspace, op: Op) -> dict[str, Candidate]:
-    """Each function of ops/<op>/rivals.py imports a library and returns its kernel."""
+    """Each function of ops/<op>/rivals.py imports a library and returns its kernel, or `prepare` and its kernel."""
     path = workspace.root / "ops" / op.name / "rivals.py"
     text = read_text(path, 10**6, "a file of rivals") if path.exists() else ""
     try:
@@ -52,10 +57,7 @@ def library_rivals(workspace: Workspace, op: Op) -> dict[str, Candidate]:
     except SyntaxError as error:
         raise InputError(f"{path}:{error.lineno}: {error.msg}. Correct it") from None
     return {
-        name: Candidate(
-            files={"rivals.py": text, "it.py": f"import rivals\nrun = rivals.{name}()\n"}, entry="it.py:run"
-        )
-        for name in names
+        name: Candidate(files={"rivals.py": text, "it.py": RIVAL.format(name)}, entry="it.py:run") for name in names
     }
 
 

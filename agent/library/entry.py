@@ -42,6 +42,7 @@ def entry_point(workspace: Workspace, op: Op) -> str:
                 if arg.distinct
                 else ""
             )
+            text += ", constant" if arg.constant else ""
             text += f"; it may hold {' and '.join(map(str, arg.sentinels))}" if arg.sentinels else ""
         elif arg.type == "str":
             text = in_docstring(" or ".join(map(repr, arg.values)))

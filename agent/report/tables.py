@@ -72,6 +72,8 @@ def evaluation_lines(evaluation: Evaluation, baselines: dict[str, dict[str, Time
     if evaluation.weak_spec:
         lines.append(f"The spec is too weak: {evaluation.weak_spec}.")
     lines += notes + (timings_table(evaluation, baselines).splitlines() if evaluation.timed else [])
+    if packed := max((timing.prepared_bytes for timing in evaluation.timings), default=0):
+        lines.append(f"packed weights take up to {packed / 1e6:.3g} MB at a workload, beside the weights themselves")
     lines += [survey_line(evaluation.surveyed)] if evaluation.surveyed else []
     return lines + (diagnosis(evaluation) if evaluation.launches else [])
 

@@ -1,5 +1,6 @@
 """What compiled GPU code says of itself: registers, spills, widths of loads, and tensor-core instructions."""
 
+import math
 import os
 import re
 import subprocess
@@ -55,8 +56,11 @@ def mix(listing: str) -> dict[str, Any]:
 def main_loop(code: list[tuple[int, str, str]]) -> dict[str, int]:
     """Of the loops that use tensor cores and hold no other such loop, the one that uses them most."""
     products = [at for at, name, _ in code if name.endswith("MMA")]
-    last = max((at for at, name, _ in code if name == "EXIT"), default=0)  # a wait's retries jump back from past it
-    targets = {at: re.search(r"0x([0-9a-f]+)\s*$", rest) for at, name, rest in code if name == "BRA" and at < last}
+    # An mbarrier's retries are laid out last, and jump back from there.
+    ends = [at for at, name, _ in code if name == "EXIT"] + products
+    retries = [at for at, name, rest in code if at > max(ends, default=0) and "TRYWAIT" in rest]
+    branches = [(at, rest) for at, name, rest in code if name == "BRA" and at < min(retries, default=math.inf)]
+    targets = {at: re.search(r"0x([0-9a-f]+)\s*$", rest) for at, rest in branches}
     jumps = [(at, int(target[1], 16)) for at, target in targets.items() if target]
 
     def count(start: int, end: int) -> int:

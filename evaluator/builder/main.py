@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ from evaluator.shared.faults import Rejected, blamed
 from evaluator.shared.layouts import laid_out
 from evaluator.shared.messages import Launch
 from evaluator.spec.records import Compiled, Machine
+
+CRASHED = "the compiler crashed on a kernel, naming no line; look for a layout or a shape that its instructions lack"
 
 
 class Disguised(str):
@@ -41,6 +43,7 @@ class Builder:
         self.launches: list[tuple[int, dict[str, int]]] | None = None  # of a workload's call: which, and how many
         self.compiling: list[int] = []
         self.count = 0  # of all launches
+        self.cause = ""  # what the launcher first raised
 
     def build(
         self,
@@ -50,6 +53,7 @@ class Builder:
         machine: dict[str, Any],
         calls: list[list[Any]] | None,
         labels: list[str],
+        constants: Sequence[int] = (),
     ) -> Any:
         """Raises if the candidate does not load. Otherwise returns what compiled, what did not, and what raised.
 
@@ -70,7 +74,7 @@ class Builder:
         for language in LANGUAGES.values():
             language.intercept_launches(self)
         with blamed(self.folder, gpu=False, loading=True):
-            run = load(self.folder, entry)
+            run = load(self.folder, entry, constants=constants)
         raised = idle = 0
         launches: dict[str, Any] = {}
         for label, args in itertools.zip_longest(labels, calls):
@@ -93,6 +97,7 @@ class Builder:
             "errors": [result["error"] for result in faults if "error" in result],
             "raised": raised,
             "idle": idle,
+            "cause": self.cause,
         }
 
     def call(self, run: Callable[..., Any], args: list[Any], device: str) -> bool:
@@ -106,10 +111,13 @@ class Builder:
             return laid_out(tensor, arg["strides"]) if arg.get("strides") else tensor
 
         hollow = [made(arg) if isinstance(arg, dict) else arg for arg in args]
-        with contextlib.suppress(Rejected), blamed(self.folder), OffTheGpu(device):
-            run(*hollow)
-            return True
-        return False
+        try:
+            with blamed(self.folder), OffTheGpu(device):
+                run(*hollow)
+        except Rejected as failed:
+            self.cause = self.cause or failed.reason
+            return False
+        return True
 
     def pose_as_gpu(self) -> None:
         """Tensors that have no memory must pass a launcher's checks of their device."""
@@ -152,7 +160,9 @@ class Builder:
             self.compiling.append(pid)
             return
         result: dict[str, Any] = {"kernel": kernel, "number": number}
+        saved = Path(f"{number:05}.result")
         try:
+            saved.write_text(json.dumps(result | {"error": CRASHED}))  # stays if the compiler takes this process down
             with blamed(self.folder, loading=True):
                 result["compiled"] = [usage.model_dump() for usage in self.usage(make())]
         except Rejected as failed:
@@ -160,7 +170,7 @@ class Builder:
             result |= {} if failed.status == "unchecked" else {"error": failed.reason, "optional": optional}
         finally:
             with contextlib.suppress(OSError):
-                Path(f"{number:05}.result").write_text(json.dumps(result))
+                saved.write_text(json.dumps(result))
             os._exit(0)
 
     def usage(self, binary: Binary) -> list[Compiled]:

@@ -30,6 +30,7 @@ class Report(BaseModel):
     launches: dict[str, list[Launch]] = {}
     errors: list[str] = []
     raised: int = 0  # calls in which the launcher raised
+    cause: str = ""  # of the first of those
     idle: int = 0  # calls that returned without a launch
 
 
@@ -105,6 +106,7 @@ class Builds:
         child = Child(self.forks, "builder", seconds, job.memory_gb, writable=[build.out])
         try:
             places: dict[str, Any] = {"folder": str(build.sources), "entry": candidate.entry, "out": str(build.out)}
+            places["constants"] = [*job.op.spec.constants.values()]
             report = Report.model_validate(
                 child.ask("build", **places, machine=self.machine.model_dump(), calls=calls, labels=labels)
             )

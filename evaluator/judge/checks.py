@@ -122,6 +122,20 @@ class Checks:
                     for results, expected in zip(outcomes, both, strict=True):
                         self.wrong_values(results, expected)
 
+    def reads_before_waiting(self, case: Case) -> None:
+        """A dependent launch may start before the kernel ahead of it has written the inputs."""
+        if any(self.spec.label(case.point) == self.spec.label(each.point) for each in self.too_large):
+            return
+        advice = (
+            ", launched right behind a kernel that writes its inputs late; with a dependent launch, every thread "
+            "must wait (griddepcontrol.wait) before it reads or writes global memory"
+        )
+        with contextlib.suppress(PassedOver):
+            expected = self.expected(case)
+            with self.at(case, advice):
+                results = self.session.call_behind_writer(self.spec, case, expected.tensors, expected.native)
+                self.wrong_values(results, expected)
+
     def smallest(self, failed: Rejected, case: Case, passed: list[Case]) -> Rejected:
         smaller = cases.smaller_cases(self.spec, case, passed) if failed.status == "wrong" else []
         for other in smaller[:: len(smaller) // MOST_RETRIES + 1]:
@@ -148,7 +162,12 @@ class Checks:
         return True
 
     def expected(self, case: Case, turn: int = 0, exact: bool = True) -> Expected:
-        expected = self.oracle.expected(case, self.oracle.inputs(case, self.seed + turn), exact)
+        """Each turn has new values, but the same constant weights."""
+        tensors = self.oracle.inputs(case, self.seed + turn)
+        if turn and self.spec.constants:
+            first = self.oracle.inputs(case, self.seed)
+            tensors |= {name: tensor for name, tensor in first.items() if name in self.spec.constants}
+        expected = self.oracle.expected(case, tensors, exact)
         if all(tensor.is_contiguous() for tensor in expected.tensors.values()):
             self.dense_results &= all(tensor.is_contiguous() for tensor in expected.native.values())
         strike_impostors(self.oracle, expected.tensors, expected)

@@ -148,5 +148,6 @@ def against(
             (str(same[0][0])[:60], round(statistics.median(length for _, length in same), 2))
             for same in zip(*staged.kernels, strict=False)
         ],
+        prepared_bytes=measurement.session.ask("prepared_bytes", key=staged.key) if measurement.spec.constants else 0,
         **staged.errors,
     )

@@ -15,7 +15,7 @@ from evaluator.judge.contests import time_contests
 from evaluator.judge.node import Node
 from evaluator.judge.session import Session
 from evaluator.judge.survey import survey
-from evaluator.shared import nvidia_tools
+from evaluator.shared import fake_gpu, nvidia_tools
 from evaluator.shared.faults import Rejected
 from evaluator.shared.messages import CANDIDATE, NO_LAUNCH
 from evaluator.spec import cases
@@ -25,6 +25,7 @@ from evaluator.spec.records import BASELINE, Compiled, Evaluation, Job
 
 SANITIZER_SECONDS = 300
 MOST_INTERPRETED_BYTES = 2**23  # of the smallest case
+DEPENDENT_LAUNCH = re.compile(r"\bdependent\b|pdl|programmatic", re.IGNORECASE)
 
 
 def planned_cases(gpu: bool, job: Job) -> list[Case]:
@@ -98,13 +99,16 @@ class JobRun:
             self.await_builds(builds)  # slow builds should not hold the GPU; quick ones overlap the runner's start
         if not node.gpu and not job.candidate.form.interpreted:
             done = f"compiled for {node.machine.arch}" if self.report.compiled else "not compiled"
-            raise Rejected("unchecked", f"{done}; {job.candidate.form.title} needs a GPU to be checked")
+            cause = (
+                f". Its launcher raised: {self.report.cause}" if self.report.raised and not self.report.compiled else ""
+            )
+            raise Rejected("unchecked", f"{done}; {job.candidate.form.title} needs a GPU to be checked{cause}")
         if not node.gpu and self.spec.input_bytes(cases.least(self.spec)) > MOST_INTERPRETED_BYTES:
             why = "the op's fixed sizes are too large for the interpreter"
             raise Rejected("unchecked", f"compiled for {node.machine.arch}; {why}")
         with self.step("wait", "starting"):
             self.cleanup.enter_context(node.locked())
-            session = Session(node, job.timeout, job.memory_gb)
+            session = Session(node, job.timeout, job.memory_gb, spec=self.spec)
             self.cleanup.callback(session.end)
         checks, planned = Checks(session, self.oracle, job.seed), planned_cases(node.gpu, job)
         if not slow:
@@ -174,6 +178,8 @@ class JobRun:
             checks.run(planned)
             if self.job.probe and self.node.gpu:
                 checks.shares_state_between_streams()
+            for case in self.cases_behind_a_writer(planned):
+                checks.reads_before_waiting(case)
         except Rejected as failed:
             raise (failed if self.node.gpu else self.without_gpu(failed, checks.session)) from None
         self.found["dense_results"] = checks.dense_results
@@ -182,6 +188,15 @@ class JobRun:
         if not self.node.gpu and not checks.session.launches:
             raise Rejected("rule_broken", "the candidate launches no kernel of its own")
         self.found["weak_spec"] = self.oracle.weakness
+
+    def cases_behind_a_writer(self, planned: list[Case]) -> list[Case]:
+        """Every size if the source speaks of dependent launch; otherwise only the workloads, and before a promotion."""
+        if not self.node.gpu or fake_gpu.capability(self.node.machine) < 90:
+            return []
+        workloads = list(map(Case, self.spec.points))
+        if any(map(DEPENDENT_LAUNCH.search, self.job.candidate.files.values())):
+            return [case for case in planned if not case.tensor] + workloads
+        return workloads if self.job.probe else []
 
     def without_gpu(self, failed: Rejected, session: Session) -> Rejected:
         """A launcher that reached its kernels in the build, and not on the CPU's tensors, insists on CUDA."""

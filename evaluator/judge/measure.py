@@ -76,6 +76,7 @@ class Measurement:
             self.session.mailbox[slots[name]].copy_(pool.values)
         sent = {
             name: {"slot": slots[name], "shape": pool.shape, "sliding": pool.sliding, "strides": pool.strides}
+            | {"constant": pool.constant}
             for name, pool in pools.items()
         }
         args = dict(zip(self.spec.args, arguments(self.spec, case, sent), strict=True))

@@ -33,7 +33,7 @@ def run_race(node: Node, race: Race) -> RaceTimes:
     absent: dict[str, str] = {}
     with node.locked():
         while True:
-            session = Session(node, race.timeout, memory_gb=64, compiling=True)
+            session = Session(node, race.timeout, memory_gb=64, compiling=True, spec=race.op.spec)
             try:
                 return attempt(session, race, absent)
             except DroppedOut as dropped:

@@ -14,6 +14,7 @@ from evaluator.shared.messages import CANDIDATE
 from evaluator.spec.candidate import Candidate
 from evaluator.spec.cases import Case
 from evaluator.spec.errors import MachineError
+from evaluator.spec.records import BASELINE
 from evaluator.spec.schema import Spec
 
 
@@ -29,7 +30,10 @@ class Outcome:
 class Session:
     """The judge's handle on the runner of one job."""
 
-    def __init__(self, node: Node, seconds: float, memory_gb: float, compiling: bool = False) -> None:
+    def __init__(
+        self, node: Node, seconds: float, memory_gb: float, compiling: bool = False, spec: Spec | None = None
+    ) -> None:
+        self.constants = spec.constants if spec else {}
         self.node, self.seconds, self.memory_gb, self.compiling = node, seconds, memory_gb, compiling
         self.mailbox = node.mailbox
         self.entrants: dict[str, Candidate] = {}
@@ -64,7 +68,8 @@ class Session:
     def load(self, name: str, entrant: Candidate) -> None:
         self.await_start()
         build = self.node.builds.of(entrant)
-        self.child.ask("load", name=name, folder=str(build.sources), entry=entrant.entry, out=str(build.out))
+        places: dict[str, Any] = {"folder": str(build.sources), "entry": entrant.entry, "out": str(build.out)}
+        self.child.ask("load", name=name, **places, constants={} if name == BASELINE else self.constants)
         self.entrants[name] = entrant
 
     def restart(self) -> None:
@@ -117,6 +122,13 @@ class Session:
             sent.append({"args": self.filled(spec, case, tensors, inputs), "results": results})
         self.ask("call_at_once", calls=sent, returns=spec.returns, delay=delay)
         return list(map(self.views, groups[1::2]))
+
+    def call_behind_writer(self, spec: Spec, case: Case, tensors: Tensors, like: Tensors) -> Tensors:
+        """A call that starts while another kernel has yet to write its inputs."""
+        inputs, results = self.slots(tensors, like)
+        args = self.filled(spec, case, tensors, inputs)
+        self.ask("call_behind_writer", args=args, results=results, returns=spec.returns)
+        return self.views(results)
 
     def filled(self, spec: Spec, case: Case, tensors: Tensors, slots: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, with its tensors in these slots."""

@@ -98,6 +98,17 @@ class Watch(TorchDispatchMode):
             del torch.Tensor.numpy, torch.Tensor.tolist
 
 
+@contextlib.contextmanager
+def only_reading(packed: list[torch.Tensor]) -> Iterator[None]:
+    def memory(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+    before = [memory(each).clone() for each in packed]
+    yield
+    if not all(map(torch.equal, map(memory, packed), before)):
+        raise Rejected("rule_broken", "run wrote to what prepare returned, which all calls share; allocate scratch")
+
+
 def settings() -> dict[str, Any]:
     return {
         "the default dtype": torch.get_default_dtype(),

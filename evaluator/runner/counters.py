@@ -68,7 +68,7 @@ def profiled() -> None:
     op, case = Op.model_validate(order["op"]), Case(**order["cases"][0])
     build_cache.use(Path.cwd() / "triton", [Path(path) for path in [order["out"], *order["layers"]]])
     args = arguments(op.spec, case, Reference(op, torch.device("cuda", 0)).inputs(case, order["seed"]))
-    run = load(Path(order["folder"]), order["entry"], Path(order["out"]))
+    run = load(Path(order["folder"]), order["entry"], Path(order["out"]), [*op.spec.constants.values()])
     run(*args)
     torch.cuda.synchronize()
     with torch.cuda.profiler.profile():

@@ -48,6 +48,7 @@ def install(on_launch: Callable[[Any], None]) -> None:
     for uses_language in (install, tl.standard.sum.fn):  # once, where Triton would at every launch and call
         interpreter._patch_lang(uses_language)
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
+    tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda **_: None  # no launches overlap here
     for name, function in LIBDEVICE.items():
         for module in (libdevice, cuda_libdevice):
             setattr(module, name, through_torch(function))

@@ -13,10 +13,11 @@ import torch
 
 from evaluator.languages import LANGUAGES
 from evaluator.languages.triton import is_own
-from evaluator.runner import conduct, fences, interpreter
+from evaluator.runner import conduct, fences, interpreter, late_writer
 from evaluator.runner.timed_calls import TimedCalls
 from evaluator.runner.timer import CYCLES_A_MICROSECOND
 from evaluator.runtime.load import load
+from evaluator.runtime.prepared import Prepared
 from evaluator.runtime.results import as_list
 from evaluator.shared import build_cache, fake_gpu
 from evaluator.shared.faults import Rejected, blamed
@@ -34,7 +35,19 @@ class Entrant:
 
     run: Callable[..., Any]
     folder: Path
+    constants: dict[str, int]  # the arguments that it may prepare, with their places
     first_call: float | None = None  # microseconds
+
+    def packed(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        """What its `prepare` makes of these weights, which is done now if it has not been."""
+        if not isinstance(self.run, Prepared):
+            return []
+        weights = {name: args[at] for name, at in self.constants.items()}
+        versions = {name: weight._version for name, weight in weights.items() if weight is not None}
+        found = self.run.find([*weights.values()])
+        if changed := [name for name, version in versions.items() if weights[name]._version != version]:
+            raise Rejected("rule_broken", f"the input {changed[0]} was changed by prepare; pack a copy of it")
+        return found.tensors if found else []
 
 
 class Runner:
@@ -87,14 +100,15 @@ class Runner:
     def open_mailbox(self, handle: str, size: int) -> None:
         self.mailbox.open(handle, size)
 
-    def load(self, name: str, folder: str, entry: str, out: str) -> None:
+    def load(self, name: str, folder: str, entry: str, out: str, constants: dict[str, int]) -> None:
         if name == CANDIDATE:
             self.snapshot = conduct.Snapshot()
         build_cache.LayeredCache.layers.insert(
             len(build_cache.LayeredCache.layers) if name == CANDIDATE else 0, Path(out)
         )
         with blamed(Path(folder), self.gpu, loading=True):
-            self.entrants[name] = Entrant(load(Path(folder), entry, Path(out)), Path(folder))
+            run = load(Path(folder), entry, Path(out), [*constants.values()])
+        self.entrants[name] = Entrant(run, Path(folder), constants)
         self.settle()
 
     def settle(self) -> None:
@@ -127,14 +141,13 @@ class Runner:
         Returns the number of launches in the interpreter so far.
         """
         slots = {name: arg for name, arg in args.items() if isinstance(arg, dict)}
-        kept = self.results if earlier else {}
+        kept, candidate = self.results if earlier else {}, self.entrants[CANDIDATE]
         inference = torch.inference_mode if how == "inference" else contextlib.nullcontext
         if how not in ("again", "graph"):
             self.inputs, self.results = {}, {}
-            with inference():
-                self.inputs = {
-                    name: fences.placed(name, self.mailbox[slot], how, slot["strides"]) for name, slot in slots.items()
-                }
+            for name, slot in slots.items():
+                with contextlib.nullcontext() if name in candidate.constants else inference():
+                    self.inputs[name] = fences.placed(name, self.mailbox[slot], how, slot["strides"])
         tensors = {name: each.tensor for name, each in self.inputs.items()}
         values = [tensors.get(name, arg) for name, arg in args.items()]
         # Integer vectors are indices only where no result is such a vector: else they may be the op's very data.
@@ -142,12 +155,14 @@ class Runner:
         has_other_data = all(
             getattr(torch, each["dtype"]) not in conduct.INDICES or len(each["shape"]) > 1 for each in outputs
         )
-        watch = conduct.Watch(self.entrants[CANDIDATE].folder, allowed, self.device, has_other_data)
+        watch = conduct.Watch(candidate.folder, allowed, self.device, has_other_data)
         if how == "graph":
             returned = self.replay(values, slots, returns)
         else:
             self.refill(slots if how == "again" else {})
-            with inference(), watch.watching():
+            with blamed(candidate.folder, self.gpu):
+                packed = candidate.packed(values)
+            with conduct.only_reading(packed), inference(), watch.watching():
                 returned = as_list(self.invoke(CANDIDATE, *values), returns)
         self.settle()
         self.on_indices |= watch.on_indices
@@ -168,9 +183,13 @@ class Runner:
         return self.launches
 
     def refill(self, slots: dict[str, Slot]) -> None:
-        """New values in the same tensors, as another kernel would leave them: with no sign that PyTorch can see."""
+        """New values in the same tensors, as another kernel would leave them: with no sign that PyTorch can see.
+
+        A constant weight is promised to change only with such a sign.
+        """
         for name, slot in slots.items():
-            fill(self.inputs[name].tensor.data, self.mailbox[slot])
+            tensor = self.inputs[name].tensor
+            fill(tensor if name in self.entrants[CANDIDATE].constants else tensor.data, self.mailbox[slot])
 
     def replay(self, values: list[Any], slots: dict[str, Slot], returns: list[str]) -> list[Any]:
         graph = torch.cuda.CUDAGraph()
@@ -186,15 +205,28 @@ class Runner:
             torch.cuda.synchronize()
         return returned
 
+    def copies(self, args: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: laid_out(self.mailbox[arg], arg["strides"]) if isinstance(arg, dict) else arg
+            for name, arg in args.items()
+        }
+
+    def call_behind_writer(self, args: dict[str, Any], results: dict[str, Slot], returns: list[str]) -> None:
+        candidate = self.entrants[CANDIDATE]
+        on_time = candidate.constants if isinstance(candidate.run, Prepared) else ()
+        with blamed(candidate.folder):
+            given, returned = late_writer.call_behind_writer(candidate.run, self.copies(args), on_time)
+        found = given | dict(zip(returns, as_list(returned, returns), strict=True))
+        for name, slot in results.items():
+            self.mailbox[slot].copy_(found[name])
+        self.settle()
+
     def call_at_once(self, calls: list[dict[str, Any]], returns: list[str], delay: float) -> None:
         """Each call is queued on a stream of its own while the GPU spins, so that they start together."""
-        given = [
-            {
-                name: laid_out(self.mailbox[arg], arg["strides"]) if isinstance(arg, dict) else arg
-                for name, arg in call["args"].items()
-            }
-            for call in calls
-        ]
+        given, candidate = [self.copies(call["args"]) for call in calls], self.entrants[CANDIDATE]
+        given = [args | {name: given[0][name] for name in candidate.constants} for args in given]
+        with blamed(candidate.folder):
+            candidate.packed([*given[0].values()])
         torch.cuda._sleep(GATE_MICROSECONDS * CYCLES_A_MICROSECOND)
         results = []
         for turn, (stream, args) in enumerate(zip(self.streams, given, strict=True)):
@@ -223,6 +255,10 @@ class Runner:
             self.timed.warm(key, name, functools.partial(self.invoke, name), self.entrants[name].run)
         self.settle()
         return self.entrants[name].first_call
+
+    def prepared_bytes(self, key: str) -> int:
+        packed = self.entrants[CANDIDATE].packed(self.timed.stages[key].draw(0))
+        return sum(each.untyped_storage().nbytes() for each in packed)
 
     def time_host(self, calls: list[list[Any]]) -> list[float]:
         with blamed(self.entrants.get(CANDIDATE, next(iter(self.entrants.values()))).folder):

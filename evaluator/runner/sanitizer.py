@@ -139,7 +139,7 @@ def sanitized() -> None:
     print(READY, flush=True)
     sys.stdin.read()
     reference = Reference(op, torch.device("cuda", 0))
-    run = load(Path(order["folder"]), order["entry"], Path(order["out"]))
+    run = load(Path(order["folder"]), order["entry"], Path(order["out"]), [*op.spec.constants.values()])
     cases = sorted((Case(**each) for each in order["cases"]), key=lambda case: op.spec.elements(case.point))
     chosen = [cases[int(number)] for number in sys.argv[2:]]
     cases = chosen or cases

@@ -23,7 +23,7 @@ from evaluator.shared.messages import TimedCall
 class Stage:
     """One workload, ready to be timed: its inputs, its entrants and the results that were kept."""
 
-    args: dict[str, Any]  # pools and scalars
+    args: dict[str, Any]  # pools, constant weights and scalars
     written: list[str]
     returns: list[str]
     strides: list[list[int]]
@@ -57,7 +57,8 @@ class TimedCalls:
     def stage(self, key: str, args: dict[str, Any], **facts: Any) -> None:
         for name, arg in args.items():
             if isinstance(arg, dict):
-                args[name] = Pool(self.mailbox[arg["slot"]].clone(), arg["shape"], arg["sliding"], arg["strides"])
+                pool = Pool(self.mailbox[arg["slot"]].clone(), arg["shape"], arg["sliding"], arg["strides"])
+                args[name] = pool.draw(0) if arg["constant"] else pool
         self.stages[key] = Stage(args, **facts)
 
     def clear(self) -> None:

@@ -27,8 +27,10 @@ class Pool:
     shape: list[int]
     sliding: bool
     strides: list[int] | None = None
+    constant: bool = False  # a weight, which is the same in every call
 
     def draw(self, number: int, copy: bool = False) -> torch.Tensor:
+        number = 0 if self.constant else number
         if not self.sliding:
             return laid_out(self.values[number % BUILDS], self.strides)
         start = number % DRAWS * STEP_BYTES // self.values.itemsize
@@ -48,8 +50,8 @@ def make_pools(spec: Spec, maker: inputs.Maker, point: Point, seed: int, device:
     def pool(name: str) -> Pool:
         shape, strides = list(spec.shape(name, point)), list(spec.strides(name, point) or ()) or None
         if name in builds[0]:
-            return Pool(torch.stack([build[name] for build in builds]), shape, False, strides)
+            return Pool(torch.stack([build[name] for build in builds]), shape, False, strides, name in spec.constants)
         extra = DRAWS * STEP_BYTES // ITEM_BYTES[spec.dtype(name, point)] + length(shape, strides) - math.prod(shape)
-        return Pool(inputs.plain(spec, name, point, device, extra), shape, True, strides)
+        return Pool(inputs.plain(spec, name, point, device, extra), shape, True, strides, name in spec.constants)
 
     return {name: pool(name) for name in spec.given(point)}

@@ -111,6 +111,7 @@ class Timing(BaseModel):
     reach: float | None = None  # a launch, and a copy of all its bytes or a library's rate on its arithmetic
     by_arithmetic: bool = False  # whether that, and not memory, sets the roofline
     kernels: list[tuple[str, float]] = []  # the candidate's launches, with their microseconds
+    prepared_bytes: int = 0  # of the weights that it packed
 
     @property
     def roofline(self) -> float:

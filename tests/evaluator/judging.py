@@ -26,3 +26,14 @@ def relu_job(files, **settings):
     """For a candidate that has nothing in common with the samples."""
     candidate = candidate_from({"kernel.py": files} if isinstance(files, str) else files)
     return Job(op=read_op(SAMPLES / "relu"), candidate=candidate, seed=1, **settings)
+
+
+def example_job(name, op, edits=None, **settings):
+    """One of the examples that prompts show, with edits to any of its files."""
+    candidate, edits = read_candidate(SAMPLES.parents[2] / "prompts/examples" / name), edits or {}
+    assert all(any(old in text for text in candidate.files.values()) for old in edits)
+    files = {
+        file: replaced(text, {old: new for old, new in edits.items() if old in text})
+        for file, text in candidate.files.items()
+    }
+    return Job(op=read_op(SAMPLES / op), candidate=candidate_from(files), seed=1, **settings)

@@ -1,0 +1,2 @@
+def run(x, gain, bias):
+    return x * gain + bias
