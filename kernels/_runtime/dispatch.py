@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from .cubins import INSTALL, CompileError, NoToolkit, compiler
 from .guards import alike
-from .launch import NoToolkit, current_device
+from .libcuda import current_device
 from .load import load
+from .prepared import Prepared
 from .results import Strides, as_list, as_result, conformed, conforming
 from .routing import Router
 from .signature import LAYOUT, Point, bind, covered, dense_strides, layout_of
@@ -37,6 +39,7 @@ class Dispatcher:
         self.args, self.returns = self.signature["args"], self.signature["returns"]
         self.tensors = [at for at, arg in enumerate(self.args.values()) if "shape" in arg]
         self.written = [at for at, arg in enumerate(self.args.values()) if arg.get("in_place")]
+        self.constants = [at for at, arg in enumerate(self.args.values()) if arg.get("constant")]
         self.plans: dict[Any, list[tuple[Run, Run]]] = {}
         self.loaded: dict[str, Run] = {}
         self.routers: dict[str, Router] = {}
@@ -63,7 +66,14 @@ class Dispatcher:
             self.keep(key, args, self.reference)
             return self.reference(*args)
         run, strides = self.guarded(kernel, args), self.strides(kernel, args)
-        given = run(*args)
+        try:
+            given = run(*args)
+        except (NoToolkit, CompileError) as error:  # NVRTC builds at the first launch, and may lack a header here
+            if self.written or "folder" not in kernel:  # another of its kernels may have written already
+                raise
+            self.give_up(kernel["folder"], error if isinstance(error, NoToolkit) else f"{error}\nTry: {INSTALL}")
+            run = self.guarded(kernel, args)
+            given = run(*args)
         result = conformed(given, self.returns, strides)
         settled = result is given and not {"no_graph", "nondeterministic"} & set(kernel["guards"])
         self.keep(key, args, run if settled else conforming(run, self.returns, strides))
@@ -117,13 +127,25 @@ class Dispatcher:
     def function(self, kernel: dict[str, Any]) -> Run:
         if "folder" not in kernel:
             return self.baseline
-        if kernel["folder"] not in self.loaded:
+        if (name := kernel["folder"]) not in self.loaded:
             try:
-                self.loaded[kernel["folder"]] = load(self.folder / kernel["folder"], kernel["entry"])
+                if self.written and any((self.folder / name).rglob("*.cu")):
+                    compiler()  # a call that writes can't fall back once it has begun
+                self.loaded[name] = run = load(self.folder / name, kernel["entry"], constants=self.constants)
+                if isinstance(run, Prepared):
+                    run.otherwise = self.baseline
             except NoToolkit as error:
-                warnings.warn(f"{self.name} falls back to PyTorch: {error}", stacklevel=2)
-                self.loaded[kernel["folder"]] = self.baseline
-        return self.loaded[kernel["folder"]]
+                self.give_up(name, error)
+        return self.loaded[name]
+
+    def give_up(self, folder: str, why: object) -> None:
+        warnings.warn(f"{self.name} falls back to PyTorch: {why}", stacklevel=2)
+        self.loaded[folder] = self.baseline
+
+    @property
+    def preparing(self) -> list[Prepared]:
+        """The kernels that keep packed weights."""
+        return [run for run in [*self.loaded.values()] if isinstance(run, Prepared)]
 
     def guarded(self, kernel: dict[str, Any], args: Sequence[Any]) -> Run:
         given = self.given(args)

@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -37,14 +38,22 @@ class Extension:
         major, minor = torch.cuda.get_device_capability()
         return f"{major}.{minor}{'a' if major >= 9 else ''}"
 
-    def load(self, cuda_flags: Sequence[str] = (), link_flags: Sequence[str] = ()) -> Any:
-        """The module that the folder's C++ and CUDA files make."""
+    def load(
+        self, cuda_flags: Sequence[str] = (), link_flags: Sequence[str] = (), cxx_flags: Sequence[str] = ()
+    ) -> Any:
+        """The module that the folder's C++ and CUDA files make. The flags are nvcc's, the linker's and the host's."""
         files = sorted(path for path in self.folder.rglob("[!.]*") if path.suffix in (*COMPILED, ".h", ".hpp", ".cuh"))
         texts = [path.read_bytes() for path in files]
         sources = [str(path) for path in files if path.suffix in COMPILED]
         through_tvm = any(b"TVM_FFI_DLL_EXPORT" in text for text in texts)
-        make = functools.partial(self.by_tvm if through_tvm else self.by_torch, sources, [*cuda_flags], [*link_flags])
-        return self.once(repr((texts, cuda_flags, link_flags)), make, open_tvm if through_tvm else open_python)
+        flags = self.anchored(cxx_flags), self.anchored(cuda_flags), [*link_flags]
+        make = functools.partial(self.by_tvm if through_tvm else self.by_torch, sources, *flags)
+        what = repr((texts, cuda_flags, link_flags, cxx_flags))
+        return self.once(what, make, open_tvm if through_tvm else open_python)
+
+    def anchored(self, flags: Sequence[str]) -> list[str]:
+        """A relative `-I` starts at the sources, though the compilers run elsewhere."""
+        return [re.sub(r"^-I(?=[\w.])", lambda _: f"-I{shlex.quote(str(self.folder))}/", flag) for flag in flags]
 
     def once(self, what: str, make: Callable[[str, Path], Any], reopen: Callable[[Path], Any]) -> Any:
         name = f"kernelyard_{hashlib.sha256(what.encode()).hexdigest()[:16]}"
@@ -75,16 +84,35 @@ class Extension:
             "verbose": False,
         }
 
-    def by_torch(self, sources: list[str], cuda_flags: list[str], link_flags: list[str], name: str, place: Path) -> Any:
-        options = self.torch_options(place, [], cuda_flags)
-        return toolchain().load(name, sources, extra_ldflags=link_flags, **options)
+    def by_torch(
+        self,
+        sources: list[str],
+        cxx_flags: list[str],
+        cuda_flags: list[str],
+        link_flags: list[str],
+        name: str,
+        place: Path,
+    ) -> Any:
+        options = self.torch_options(place, cxx_flags, cuda_flags)
+        return toolchain().load(
+            name, sources, extra_ldflags=link_flags, extra_include_paths=[str(self.folder)], **options
+        )
 
-    def by_tvm(self, sources: list[str], cuda_flags: list[str], link_flags: list[str], name: str, place: Path) -> Any:
+    def by_tvm(
+        self,
+        sources: list[str],
+        cxx_flags: list[str],
+        cuda_flags: list[str],
+        link_flags: list[str],
+        name: str,
+        place: Path,
+    ) -> Any:
         home, library = toolchain().CUDA_HOME, tvm_ffi()
         with mock.patch.dict(os.environ, TVM_FFI_CUDA_ARCH_LIST=self.target, CUDA_HOME=home):
             built = library.cpp.build(
                 name,
                 sources=sources,
+                extra_cflags=cxx_flags,
                 extra_cuda_cflags=["-O3", "-lineinfo", *cuda_flags],
                 extra_ldflags=[f"-L{home}/lib", *link_flags],
                 extra_include_paths=[str(self.folder), f"{home}/include"],

@@ -49,7 +49,7 @@ HEADERS = {
         "cstddef": in_std("size_t ptrdiff_t"),
         "cuda_runtime.h": "#include <stdint.h>\n#include <limits.h>\n#include <math.h>",
         # The rest of the real one is for the host.
-        "cuda.h": "#include <stdint.h>\ntypedef struct alignas(64) CUtensorMap_st { uint64_t opaque[16]; } CUtensorMap;",
+        "cuda.h": "#include <stdint.h>\ntypedef struct alignas(64) CUtensorMap_st { char opaque[128]; } CUtensorMap;",
         **dict.fromkeys(["float.h", "cfloat"], "#include <math.h>"),
         **dict.fromkeys(["assert.h", "cassert", "stddef.h", "stdio.h", "cstdio", "stdlib.h", "cstdlib"], ""),
         **{name: from_cccl(name) for name in ("limits", "type_traits", "utility")},

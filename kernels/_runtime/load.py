@@ -6,27 +6,32 @@ import importlib
 import importlib.util
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from . import launch
+from .equip import equipped
 from .extension import Extension
 
 COUNTER = itertools.count()
 
 
-def load(folder: Path, entry: str, build: Path | None = None) -> Callable[..., Any]:
-    """`entry` is `file:function`. An extension is built in `build`, by default in the user's cache."""
+def load(folder: Path, entry: str, build: Path | None = None, constants: Sequence[int] = ()) -> Callable[..., Any]:
+    """`entry` is `file:function`. An extension is built in `build`, by default in the user's cache.
+
+    `constants` are the places of the arguments that the file's `prepare`, if it has one, takes.
+    """
     file, _, function = entry.partition(":")
     extension = Extension(folder, build)
     inline = any(b"load_inline" in path.read_bytes() for path in folder.glob("[!.]*.py"))
+    python = b"".join(path.read_bytes() for path in folder.rglob("[!.]*.py"))
     with extension.serving_inline() if inline else contextlib.nullcontext():
         module = load_python(folder, file, extension) if file.endswith(".py") else extension.load()
     if not callable(getattr(module, function, None)):
         raise ImportError(f"{file} defines no function `{function}`")
-    return getattr(module, function)
+    return equipped(module, function, constants, b"make_tensor_descriptor" in python)
 
 
 def load_python(folder: Path, file: str, extension: Extension) -> ModuleType:

@@ -34,10 +34,13 @@ def w4a16_gemm(
     The reference serves on the CPU, on a GPU architecture with no kernel, and where a gradient is needed.
     KERNELYARD_REFERENCE=1, set before the import, sends every call to it.
 
+    A kernel may pack the constant weights at its first call: see `prepared_bytes` and `weights_changed`. A CUDA
+    graph's replay runs no Python, so after a change to them make one call outside the graph.
+
     Args:
         x: [M, K], bfloat16.
-        packed: [N, K // 2], uint8.
-        scales: [N, K // 128], bfloat16.
+        packed: [N, K // 2], uint8, constant.
+        scales: [N, K // 128], bfloat16, constant.
     """
     if _is_compiling():
         return _traced(x, packed, scales)
@@ -76,6 +79,17 @@ def _traced(x: Any, packed: Any, scales: Any) -> Any:
     if _is_autocast():  # a compiled graph runs with it off, so the op could not tell which dtypes were traced
         return _reference.run(x, packed, scales)
     return custom_op(x, packed, scales)
+
+
+def prepared_bytes() -> int:
+    """The memory that packed weights take now, beside the weights themselves. It is freed with them."""
+    return sum(kernel.nbytes for kernel in _dispatcher.preparing)
+
+
+def weights_changed() -> None:
+    """Pack again at the next call. Needed only after a write that PyTorch does not count, such as one to `.data`."""
+    for kernel in _dispatcher.preparing:
+        kernel.expire()
 
 
 def swap(model: torch.nn.Module) -> "_swap.Swapped":
