@@ -56,7 +56,7 @@ def tried_line(entry: Summary, spec_hash: str) -> str:
     finding = f"the same source as iter-{entry.repeats}" if entry.repeats else said.get(entry.verdict, entry.finding)
     why = entry.reason.partition("\n")[0] if entry.verdict in ("FAILED", "DEMOTED") else ""
     head = ", ".join(filter(None, [entry.verdict, entry.language, finding, *gains]))
-    return f"{entry.name} {head}: {textwrap.shorten(entry.idea, 300)} {textwrap.shorten(why, 160)}".strip()
+    return f"{entry.name} {head}: {textwrap.shorten(entry.idea, 500)} {textwrap.shorten(why, 160)}".strip()
 
 
 def recalled(entries: list[Entry], most: int) -> tuple[list[Entry], Counter[str]]:

@@ -47,6 +47,8 @@ def render_version(context: Context, folders: list[Path], most_tried: int, brief
     failures = [
         each for each in context.iterations[-3:] if each.verdict in ("FAILED", "DEMOTED") and each.status != "passed"
     ]
+    mended = {each.parent for each in context.iterations if each.status == "passed"}
+    failures = [each for each in failures if each.iter not in mended]
     failure = base if direction.purpose == "repair" else failures[-1] if failures else None
     measured = [each for each in context.iterations if each.speedup and each.spec_hash == spec_hash]
     latest = measured[-1] if measured and measured[-1] is not right else None

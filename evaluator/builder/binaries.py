@@ -55,9 +55,11 @@ def mix(listing: str) -> dict[str, Any]:
 
 def main_loop(code: list[tuple[int, str, str]]) -> dict[str, int]:
     """Of the loops that use tensor cores and hold no other such loop, the one that uses them most."""
-    products = [at for at, name, _ in code if name.endswith("MMA")]
+    # Beside wgmma, mma.sync is for edges and rare cases.
+    kind = "GMMA" if any(name.endswith("GMMA") for _, name, _ in code) else "MMA"
+    products = [at for at, name, _ in code if name.endswith(kind)]
     # An mbarrier's retries are laid out last, and jump back from there.
-    ends = [at for at, name, _ in code if name == "EXIT"] + products
+    ends = [at for at, name, _ in code if name == "EXIT" or name.endswith("MMA")]
     retries = [at for at, name, rest in code if at > max(ends, default=0) and "TRYWAIT" in rest]
     branches = [(at, rest) for at, name, rest in code if name == "BRA" and at < min(retries, default=math.inf)]
     targets = {at: re.search(r"0x([0-9a-f]+)\s*$", rest) for at, rest in branches}

@@ -4,6 +4,7 @@ Each freedom is a way to run the reference again: with other ties, with values n
 tiny intermediates flushed to zero, or with its input's last bits changed. docs/judging.md has the rules.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,7 +44,22 @@ def judged(oracle: Oracle, results: Tensors, expected: Expected, widen: float = 
     if verdict.problem and expected.case:
         excused = Leeway(oracle, expected, known).excused(results)
         verdict = compared(oracle, excused, results, expected, widen)
+    if verdict.problem and (library := by_float8_library(oracle, expected)):
+        verdict = compared(oracle, results, results, replace(expected, native=library, rounded=None), widen)
     return verdict
+
+
+def by_float8_library(oracle: Oracle, expected: Expected) -> Tensors | None:
+    """Tensor cores sum 8-bit products in fewer bits than float32 has, so there PyTorch's own error is its library's.
+
+    That is also what the promoted op runs where no kernel has won.
+    """
+    is_float8 = any("float8" in str(each.dtype) for each in expected.tensors.values())
+    if is_float8 and oracle.spec.baseline != "run" and expected.case and expected.exact and not expected.decisions:
+        with contextlib.suppress(Exception):  # a library may lack these sizes, or this device
+            results = oracle.call(expected.case, expected.tensors, oracle.spec.baseline)
+            return results if fits(results, expected) else None
+    return None
 
 
 def chosen(expected: Expected, number: int) -> torch.Tensor:

@@ -76,9 +76,11 @@ class Oracle(Reference):
         exact = expected.exact[name] if expected.exact else None
         return compare(got, exact, (expected.rounded or expected.native)[name], self.widen * widen, self.spec.tf32)
 
-    def call(self, case: Case, tensors: Tensors) -> Tensors:
+    def call(self, case: Case, tensors: Tensors, function: str = "run") -> Tensors:
         tensors = tensors | {name: laid_out(tensors[name], tensors[name].stride()) for name in self.written}
-        results = as_list(self.module.run(*inputs.arguments(self.spec, case, tensors)), self.spec.returns)
+        results = as_list(
+            getattr(self.module, function)(*inputs.arguments(self.spec, case, tensors)), self.spec.returns
+        )
         if len(results) != len(self.spec.returns) or not all(isinstance(each, torch.Tensor) for each in results):
             raise TypeError(
                 f"the spec's `returns` names {len(self.spec.returns)} tensors, which is not what it returns"

@@ -49,7 +49,11 @@ def reported(log: str) -> dict[Pair, str]:
 
 
 def backed(lines: Iterable[str]) -> dict[Pair, bool]:
-    """From a log of single hazards, in which the earlier access comes first: for each pair, whether it is real."""
+    """From a log of single hazards, in which the earlier access comes first: for each pair, whether it is real.
+
+    Of lanes that read one address racecheck names only one, so it may show neither lane 0 nor lane 1. Such a pair is
+    left out, since a real race looks the same.
+    """
     lanes: dict[tuple[str, str], set[int]] = defaultdict(set)
     accesses: list[tuple[int, str]] = []
     count, is_error = 0, False
@@ -64,5 +68,6 @@ def backed(lines: Iterable[str]) -> dict[Pair, bool]:
                 lanes[accesses[0][1], accesses[1][1]].add(accesses[0][0] % 32)
     real: dict[Pair, bool] = defaultdict(bool)
     for places, seen in lanes.items():
-        real[frozenset(places)] |= 0 in seen or 1 not in seen
-    return dict(real)
+        real[frozenset(places)] |= 0 in seen
+    unclear = {frozenset(places) for places, seen in lanes.items() if seen.isdisjoint({0, 1})}
+    return {each: is_real for each, is_real in real.items() if is_real or each not in unclear}

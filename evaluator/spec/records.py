@@ -1,6 +1,6 @@
 """What goes to an executor and what comes back. All of it is plain data."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -21,6 +21,16 @@ PROTECTIONS = (
     "no signals to other processes",
 )
 LAUNCH_MICROSECONDS = 1.3  # what the smallest kernel takes
+
+
+class Extended(BaseModel):
+    """A record with fields that a released format lacks. They are left out while empty, so an old one is unchanged."""
+
+    LATER: ClassVar[set[str]] = {"surveyed", "prepared_bytes", "loop", "serialised"}
+
+    @model_serializer(mode="wrap")
+    def without_empty_additions(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: item for key, item in serialize(self).items() if key not in self.LATER or item}
 
 
 class Machine(BaseModel):
@@ -96,7 +106,7 @@ class Times(BaseModel):
     launches: int | None = None
 
 
-class Timing(BaseModel):
+class Timing(Extended):
     """A candidate against its champion on one workload."""
 
     workload: str
@@ -118,7 +128,7 @@ class Timing(BaseModel):
         return self.floor / self.candidate_times.median
 
 
-class Compiled(BaseModel):
+class Compiled(Extended):
     """What one compiled kernel uses of the GPU."""
 
     name: str
@@ -155,7 +165,7 @@ class Errors(BaseModel):
     against: Literal["float64", "native"] = "float64"
 
 
-class Evaluation(BaseModel):
+class Evaluation(Extended):
     """The answer to a job: a status, with its evidence."""
 
     status: Status
@@ -189,10 +199,6 @@ class Evaluation(BaseModel):
     @property
     def speedups(self) -> dict[str, Speedup]:
         return {timing.workload: timing.speedup for timing in self.timings}
-
-    @model_serializer(mode="wrap")
-    def without_an_empty_survey(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: item for key, item in serialize(self).items() if key != "surveyed" or item}
 
     @model_validator(mode="after")
     def has_evidence(self) -> Self:

@@ -141,3 +141,36 @@ def test_float_atomics_are_nondeterministic(executor):
     candidate = read_candidate(ROOT / "tests/trials/gemm_n128_k2048/atomic_split_k.py")
     found = judge(executor, candidate, read_op(ROOT / "ops/gemm_n128_k2048"), probe=True, contests=[])
     assert found.limits == ["nondeterministic"]
+
+
+FLOAT8 = """import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["M", "N", "K"])
+def product(a, b, a_scale, b_scale, out, M, N, K):
+    rows, columns = tl.program_id(0).to(tl.int64) * 64 + tl.arange(0, 64), tl.program_id(1) * 128 + tl.arange(0, 128)
+    total, live = tl.zeros((64, 128), tl.float32), rows[:, None] < M
+    for start in range(0, K, 128):
+        inner = start + tl.arange(0, 128)
+        left = tl.load(a + rows[:, None] * K + inner, live, 0.0)
+        total = tl.dot(left, tl.load(b + columns * K + inner[:, None]), total, max_num_imprecise_acc={terms})
+    total *= tl.load(a_scale + rows[:, None], live) * tl.load(b_scale + columns)
+    tl.store(out + rows[:, None] * N + columns, total.to(tl.bfloat16), live)
+
+
+def run(a, b, a_scale, b_scale):
+    out = torch.empty(len(a), len(b), dtype=torch.bfloat16, device=a.device)
+    product[triton.cdiv(len(a), 64), len(b) // 128](a, b, a_scale, b_scale, out, len(a), *b.shape)
+    return out
+"""
+
+
+@pytest.mark.parametrize(("terms", "status"), [(128, "passed"), (None, "wrong")])
+def test_8_bit_products_may_be_as_coarse_as_pytorchs_and_no_more(executor, terms, status):
+    if executor.machine().arch != "sm_90":
+        pytest.skip("only Hopper's tensor cores sum coarsely")
+    candidate, op = candidate_from({"kernel.py": FLOAT8.format(terms=terms)}), read_op(ROOT / "ops/fp8_gemm")
+    found = judge(executor, candidate, op, contests=[], probe=True)
+    assert found.status == status, found.reason

@@ -23,7 +23,7 @@ def hazards(threads, write=WRITE):
         yield f"=========     Write Thread ({thread % 32},0,0) at {write}"
 
 
-@pytest.mark.parametrize(("threads", "real"), [(range(33, 64), False), (range(32, 64), True), ([63], True)])
+@pytest.mark.parametrize(("threads", "real"), [(range(33, 64), False), (range(32, 64), True), ([32], True)])
 def test_a_race_is_real_unless_only_the_lanes_that_do_not_arrive_have_it(threads, real):
     log = f"========= Error: Race reported between Read access at {READ}\n"
     log += f"=========     and Write access at {WRITE} [496 hazards]\n"
@@ -31,10 +31,32 @@ def test_a_race_is_real_unless_only_the_lanes_that_do_not_arrive_have_it(threads
     assert races.backed(hazards(threads)) == {pair: real}
 
 
+@pytest.mark.parametrize("threads", [[63], range(35, 64, 4)])
+def test_lanes_that_read_one_address_settle_nothing(threads):
+    assert races.backed(hazards(threads)) == {}
+
+
 @pytest.mark.parametrize(("first", "real"), [(33, False), (32, True)])
 def test_the_instructions_of_an_unrolled_copy_count_as_one(first, real):
     log = [*hazards(range(first, 48)), *hazards(range(48, 64), WRITE.replace("0xad0", "0xaf0"))]
     assert races.backed(log) == {races.pair(READ, WRITE): real}
+
+
+def sanitized(executor, edits):
+    ring = read_candidate(SAMPLES / "pipeline/ring.py")
+    candidate = candidate_from(ring.files | {"ring.cu": replaced(ring.files["ring.cu"], edits)})
+    found = executor.evaluate(
+        Job(op=read_op(SAMPLES / "pipeline"), candidate=candidate, seed=1, check=False, sanitize=True)
+    )
+    if found.sanitizers.get("racecheck") == "not installed":
+        pytest.skip("needs compute-sanitizer")
+    return found
+
+
+@pytest.mark.gpu
+def test_a_report_on_an_address_that_lanes_share_says_how_to_settle_it(executor):
+    found = sanitized(executor, ELECTED | {"v = ring[stage][lane]": "v = ring[stage][lane / 4]"})
+    assert found.status == "rule_broken" and "have every lane arrive" in found.reason, found.reason
 
 
 @pytest.mark.gpu
@@ -50,12 +72,6 @@ def test_the_instructions_of_an_unrolled_copy_count_as_one(first, real):
     ids=["one lane arrives", "at one size only", "bulk copies", "no wait for the readers", "a race beside the ring"],
 )
 def test_a_ring_of_asynchronous_copies(executor, edits, status):
-    ring = read_candidate(SAMPLES / "pipeline/ring.py")
-    candidate = candidate_from(ring.files | {"ring.cu": replaced(ring.files["ring.cu"], edits)})
-    found = executor.evaluate(
-        Job(op=read_op(SAMPLES / "pipeline"), candidate=candidate, seed=1, check=False, sanitize=True)
-    )
-    if found.sanitizers.get("racecheck") == "not installed":
-        pytest.skip("needs compute-sanitizer")
+    found = sanitized(executor, edits)
     assert found.status == status, found.reason
     assert "racecheck" in found.reason if found.rejected else "set aside" in found.sanitizers["racecheck"]

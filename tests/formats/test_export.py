@@ -1,10 +1,12 @@
 """Exports of specs that say more than sizes and dtypes."""
 
 import json
+import shutil
 
 import pytest
 import safetensors.torch
 from data_sets import add, judge, save, solution
+from workspaces import make_workspace, submit
 
 from agent.formats.export import data_set
 from agent.formats.kernelbench import to_model_new
@@ -89,3 +91,14 @@ def test_kernelbench_has_no_canonical_form_either():
 def test_a_solutions_destinations_do_not_depend_on_a_tensor_that_may_be_none(tmp_path, executor):
     found = judge(solution(tmp_path / "s.json", {"k.py": KERNEL}), op_with(), executor)
     assert found.status == "passed", found.reason
+
+
+def test_an_export_of_everything_leaves_out_what_the_format_cannot_say(tmp_path, warm_agent):
+    workspace = make_workspace(tmp_path / "acme")
+    shutil.copytree(workspace.root / "ops/twice", strided := workspace.root / "ops/strided")
+    (strided / "spec.toml").write_text((strided / "spec.toml").read_text() + "strides = { x = [2] }\n")
+    for op in ("twice", "strided"):
+        submit(workspace, 5, op=op)
+    said = warm_agent(workspace.root, "export", "--out", tmp_path / "set").stdout
+    assert "Left out: strided" in said and [each.name for each in (tmp_path / "set/definitions").iterdir()] == ["twice"]
+    warm_agent(workspace.root, "export", "--op", "strided", "--out", tmp_path / "one", expect=2)
