@@ -13,7 +13,9 @@ from agent.library.routes import current_routes
 from agent.report.tables import machine_line, table
 from agent.workspace import find_workspace
 from evaluator import BASELINE, LocalExecutor, Op, Point, Race, Spec
+from evaluator.runtime.signature import LAYOUT
 from evaluator.spec import cases
+from evaluator.spec.survey import bulk
 
 MOST_ELEMENTS = 2**28  # twice what a survey reaches
 HARD = [  # once the slowest
@@ -38,12 +40,14 @@ def drawn(spec: Spec, rng: random.Random, known: set[str]) -> Point:
             size = round(min(spec.bounds(slot[0], point)[1], 2**22) ** rng.random())
             point = cases.resized(spec, point, {slot: size + -size % rng.choice((1, 8))})
         point = cases.rechosen(spec, point, rng)
-        if spec.elements(point) <= MOST_ELEMENTS and not spec.problem(point) and spec.label(point) not in known:
+        if max(bulk(spec, point)[:2]) <= MOST_ELEMENTS and not spec.problem(point) and spec.label(point) not in known:
             return point
 
 
 def with_workloads(op: Op, points: list[Point]) -> Op:
-    spec = tomlkit.parse(op.spec_text).unwrap() | {"workloads": json.loads(json.dumps(points))}
+    tables = [{}, *op.spec.layouts]
+    workloads = [point | {LAYOUT: tables[point.get(LAYOUT, 0)]} for point in points]
+    spec = tomlkit.parse(op.spec_text).unwrap() | {"workloads": json.loads(json.dumps(workloads))}
     return op.model_copy(update={"spec_text": tomlkit.dumps(spec)})
 
 
@@ -67,13 +71,12 @@ def main() -> None:
             points = [drawn(op.spec, rng, known) for _ in range(at, options.count, len(names))]
             named = [op.spec.points[0] | sizes for each, sizes in HARD if each == name]
             entrants = {"promoted": entry_point(workspace.kernels(name)), BASELINE: op.baseline}
-            race = executor.race(
-                Race(op=with_workloads(op, points + named), entrants=entrants, seed=1, calls=options.calls)
-            )
+            raced = with_workloads(op, points + named)
+            race = executor.race(Race(op=raced, entrants=entrants, seed=1, calls=options.calls))
             if race.absent:
                 raise SystemExit(f"{name}: {race.absent}")
-            for point in points + named:
-                ours, theirs = (race.times[op.spec.label(point)][each] for each in entrants)
+            for point, (timed, _) in zip(points + named, raced.spec.expanded, strict=True):
+                ours, theirs = (race.times[op.spec.label(timed)][each] for each in entrants)
                 row = {"op": name, "size": op.spec.label(point), "route": routes.champion(op.spec, point)}
                 row |= {"speed": theirs.median / ours.median, "us": ours.median}
                 row["in a loop"] = max(theirs.median, theirs.host) / max(ours.median, ours.host)
