@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from evaluator.spec.cases import Case
 from evaluator.spec.op import Op
 
 SMALL, SECONDS_FOR_LARGE = 2**20, 2  # racecheck can be 100,000 times slower than the kernel
+MOST_SECONDS, MOST_SECONDS_AGAIN = 20, 60  # for all cases, and for a second look; the GPU is held meanwhile
 FINDING = re.compile(r"^=+ ((?:Invalid|Misaligned|Out-of-range).*(?:\n=+ +(?:at|and|Address|Access) .*){0,3})", re.M)
 READY, FINISHED, CASE = "ready", "passed", "starting case "
 MOST_RERUNS = 4
@@ -144,6 +146,15 @@ def sanitized() -> None:
     chosen = [cases[int(number)] for number in sys.argv[2:]]
     cases = chosen or cases
     spent, done = 0.0, 0
+
+    def finish() -> None:
+        part = "" if done == len(cases) else f" the smallest {done} of {len(cases)} cases"
+        print(FINISHED + part if done else "Error: its smallest case ran out of time", flush=True)
+        os._exit(0)
+
+    limit = threading.Timer(MOST_SECONDS_AGAIN if chosen else MOST_SECONDS, finish)
+    limit.daemon = True  # an error must end the process at once
+    limit.start()
     while done < len(cases) and (chosen or spent < SECONDS_FOR_LARGE):
         case, start = cases[done], time.monotonic()
         print(f"{CASE}{done}", flush=True)
@@ -151,5 +162,4 @@ def sanitized() -> None:
         torch.cuda.synchronize()
         spent += time.monotonic() - start if op.spec.elements(case.point) > SMALL else 0
         done += 1
-    print(FINISHED + ("" if done == len(cases) else f" the smallest {done} of {len(cases)} cases"), flush=True)
-    os._exit(0)
+    finish()
