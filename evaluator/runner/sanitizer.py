@@ -147,12 +147,12 @@ def sanitized() -> None:
     cases = chosen or cases
     spent, done = 0.0, 0
 
-    def finish() -> None:
+    def finish(more: str = "") -> None:
         part = "" if done == len(cases) else f" the smallest {done} of {len(cases)} cases"
-        print(FINISHED + part if done else "Error: its smallest case ran out of time", flush=True)
+        print(FINISHED + part + more if done else "Error: its smallest case ran out of time", flush=True)
         os._exit(0)
 
-    limit = threading.Timer(MOST_SECONDS_AGAIN if chosen else MOST_SECONDS, finish)
+    limit = threading.Timer(MOST_SECONDS_AGAIN if chosen else MOST_SECONDS, finish, ["; the next did not end"])
     limit.daemon = True  # an error must end the process at once
     limit.start()
     while done < len(cases) and (chosen or spent < SECONDS_FOR_LARGE):
