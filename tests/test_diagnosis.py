@@ -51,6 +51,8 @@ def timing(microseconds, **more):
         (timing(50, by_arithmetic=True), kernel(special=["HGMMA"], blocks=132), "the tensor cores idle for 30.0 us"),
         (timing(50), kernel(special=["HGMMA"], blocks=132), "memory idles for 30.0 us"),
         (timing(50, by_arithmetic=True), kernel(special=["HMMA"]), "only wgmma reaches"),
+        (timing(50), kernel(special=["HGMMA"], loop={"HGMMA": 8}, blocks=132, stores={4: 9}), "memory idles"),
+        (timing(50), kernel(special=["HGMMA"], loop={"HGMMA": 8}, blocks=112), "112 blocks do not fill"),
         (timing(50), kernel(special=["HGMMA"], serialised=True), "serialised its wgmma"),
         (timing(50), kernel(special=["HMMA"], loop={"HMMA": 2, "LOP3": 40}), "20 other instructions for each"),
         (timing(50, by_arithmetic=True), kernel(special=["HGMMA"], loop={"LDGSTS": 1}), "TMA would do"),

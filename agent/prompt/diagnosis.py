@@ -83,12 +83,13 @@ def causes(timing: Timing, kernels: list[Compiled], machine: Machine) -> Iterato
         share, limit = occupancy(kernel, machine)
         if kernel.spill_bytes:
             yield "registers spill"
-        if kernel.blocks and kernel.blocks < 0.8 * machine.multiprocessors:
+        if kernel.blocks and kernel.blocks < (0.9 if kernel.loop else 0.8) * machine.multiprocessors:
             yield f"{kernel.blocks} blocks do not fill {machine.multiprocessors} SMs"
         elif kernel.threads and share < 0.4 and not kernel.special:
             yield f"{limit} keep occupancy at {share:.0%}"
         in_bulk = any("MMA" not in name for name in kernel.special)  # its other loads are then the small ones
-        for what, counts in (("loads", {} if in_bulk else kernel.loads), ("stores", kernel.stores)):
+        streams = kernel.loop and "STG" not in kernel.loop and not timing.by_arithmetic  # weights, for a small result
+        for what, counts in (("loads", {} if in_bulk else kernel.loads), ("stores", {} if streams else kernel.stores)):
             narrow = sum(width * count for width, count in counts.items() if width < 8)
             if sum(counts.values()) > 3 and 2 * narrow > sum(width * count for width, count in counts.items()):
                 yield f"its {what} are narrow"
