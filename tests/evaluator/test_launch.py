@@ -61,6 +61,13 @@ def test_a_second_process_compiles_nothing_until_a_header_changes(tmp_path, monk
     assert len({*others, cubins.compile_cubin(path, "k", {"M": 1}, 90)}) == 4 == len(builds)
 
 
+def test_without_nvrtc_the_error_is_the_one_that_a_promoted_op_falls_back_on(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    cubins.compiler.cache_clear()
+    with pytest.raises(launch.NoToolkit, match="pip install"):
+        launch.compile_cubin(tmp_path / "k.cu", "k", {}, 90)
+
+
 def hollow(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
