@@ -46,8 +46,10 @@ class Extension:
         texts = [path.read_bytes() for path in files]
         sources = [str(path) for path in files if path.suffix in COMPILED]
         through_tvm = any(b"TVM_FFI_DLL_EXPORT" in text for text in texts)
-        flags = self.anchored(cxx_flags), self.anchored(cuda_flags), [*link_flags]
-        make = functools.partial(self.by_tvm if through_tvm else self.by_torch, sources, *flags)
+        build = self.by_tvm if through_tvm else self.by_torch
+        make = functools.partial(
+            build, sources, self.anchored(cuda_flags), [*link_flags], cxx_flags=self.anchored(cxx_flags)
+        )
         what = repr((texts, cuda_flags, link_flags, cxx_flags))
         return self.once(what, make, open_tvm if through_tvm else open_python)
 
@@ -87,13 +89,13 @@ class Extension:
     def by_torch(
         self,
         sources: list[str],
-        cxx_flags: list[str],
         cuda_flags: list[str],
         link_flags: list[str],
         name: str,
         place: Path,
+        cxx_flags: Sequence[str] = (),
     ) -> Any:
-        options = self.torch_options(place, cxx_flags, cuda_flags)
+        options = self.torch_options(place, [*cxx_flags], cuda_flags)
         return toolchain().load(
             name, sources, extra_ldflags=link_flags, extra_include_paths=[str(self.folder)], **options
         )
@@ -101,18 +103,18 @@ class Extension:
     def by_tvm(
         self,
         sources: list[str],
-        cxx_flags: list[str],
         cuda_flags: list[str],
         link_flags: list[str],
         name: str,
         place: Path,
+        cxx_flags: Sequence[str] = (),
     ) -> Any:
         home, library = toolchain().CUDA_HOME, tvm_ffi()
         with mock.patch.dict(os.environ, TVM_FFI_CUDA_ARCH_LIST=self.target, CUDA_HOME=home):
             built = library.cpp.build(
                 name,
                 sources=sources,
-                extra_cflags=cxx_flags,
+                extra_cflags=[*cxx_flags],
                 extra_cuda_cflags=["-O3", "-lineinfo", *cuda_flags],
                 extra_ldflags=[f"-L{home}/lib", *link_flags],
                 extra_include_paths=[str(self.folder), f"{home}/include"],
