@@ -1,8 +1,10 @@
 """The promoted ops beyond the six that have tests of their own."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from test_library import OPS, ROOT, anywhere, entry
+from test_library import OPS, ROOT, anywhere, entry, module
 
 from evaluator import read_op
 from evaluator.judge.compare import compare
@@ -25,3 +27,20 @@ def test_the_other_promoted_ops_agree_with_their_references_on_odd_strides_too(o
         results = as_list(entry(op)(*arguments(the_op.spec, case, placed)), the_op.spec.returns)
         for name, got in zip(the_op.spec.returns, results, strict=True):
             assert compare(got, wanted.exact[name], wanted.native[name]).passed
+
+
+def test_pytorchs_attention_is_never_routed_an_unaligned_tensor(monkeypatch):
+    attention, offsets = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*tensors, **options):
+        offsets.extend(tensor.data_ptr() % 16 for tensor in tensors if not tensor.is_meta)
+        return attention(*tensors, **options)
+
+    dispatcher = module("attention_prefill")._dispatcher
+    monkeypatch.setattr("kernelyard._runtime.dispatch.architecture", lambda device: "sm_90")
+    monkeypatch.setattr(dispatcher, "plans", {})
+    monkeypatch.setattr(dispatcher, "routers", {"sm_90": SimpleNamespace(serving=lambda point: "PyTorch")})
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    q, k, v = torch.randn(1 + 3 * 640, dtype=torch.bfloat16)[1:].view(3, 1, 2, 5, 64)
+    got = entry("attention_prefill")(q, k, v)
+    assert offsets == [0, 0, 0] and torch.equal(got, attention(q.clone(), k.clone(), v.clone(), is_causal=True))
