@@ -40,6 +40,8 @@ class Dispatcher:
         self.tensors = [at for at, arg in enumerate(self.args.values()) if "shape" in arg]
         self.written = [at for at, arg in enumerate(self.args.values()) if arg.get("in_place")]
         self.constants = [at for at, arg in enumerate(self.args.values()) if arg.get("constant")]
+        # PyTorch's fused attention checks no addresses, and gives wrong results for an unaligned tensor.
+        self.attends = b"scaled_dot_product" in (folder / "reference.py").read_bytes()
         self.plans: dict[Any, list[tuple[Run, Run]]] = {}
         self.loaded: dict[str, Run] = {}
         self.routers: dict[str, Router] = {}
@@ -152,7 +154,7 @@ class Dispatcher:
         device, guards = args[given[0]].device, kernel["guards"]
         with torch.cuda.device_of(args[given[0]]):
             run = self.function(kernel)
-        copied = [at for at in given if "aligned" in guards and args[at].data_ptr() % 16]
+        copied = [at for at in given if ("aligned" in guards or self.attends) and args[at].data_ptr() % 16]
         if {"contiguous", "aligned"} & set(guards) and (copied or not kernel.get("judged_layout")):
             copied = [at for at in given if at in copied or args[at].stride() != dense_strides(args[at].shape)]
         if copied:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ PROMOTIONS = {0: 0, 64: 1, 128: 2, 256: 3}  # CUtensorMapL2promotion, by bytes
 # CUtensorMapDataType. Only a reducing store tells one type from another of its width.
 TYPES = {torch.int32: 3, torch.int64: 5, torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
 UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
+Room = ctypes.c_char * (SIZE + ALIGNMENT)
 
 
 def tensor_map(tensor: torch.Tensor, box: Sequence[int], swizzle: int = 0, l2: int = 128) -> bytes:
@@ -38,25 +40,41 @@ def encoded(
     swizzle: int,
     l2: int,
 ) -> bytes:
-    # The stride of a size of 1 is never used, and PyTorch leaves it arbitrary.
-    steps = [stride * dtype.itemsize if size > 1 else 16 for size, stride in zip(shape[:-1], strides, strict=False)]
-    if problem := misfit(address, dtype.itemsize, shape, strides, steps, box, swizzle, l2):
-        raise ValueError(
-            f"no tensor map has the box {list(box)} over {list(shape)} with strides {list(strides)}: {problem}"
-        )
+    kind, rank, rest = described(address % 16, dtype, shape, strides, box, swizzle, l2)
     if device < 0:  # in a build, where nothing is launched
         return bytes(SIZE)
-    room = ctypes.create_string_buffer(SIZE + ALIGNMENT)
-    place, rank = ctypes.c_void_p(-(-ctypes.addressof(room) // ALIGNMENT) * ALIGNMENT), len(shape)
-    wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
-    sizes = wide(*shape[::-1]), wide(*steps[::-1]), narrow(*box[::-1]), narrow(*[1] * rank)
-    kind = TYPES.get(dtype, UNSIGNED[dtype.itemsize])
-    given = place, kind, rank, ctypes.c_void_p(address), *sizes, 0, SWIZZLES[swizzle], PROMOTIONS[l2], 0
+    room = Room()
+    start = -ctypes.addressof(room) % ALIGNMENT
+    given = ctypes.byref(room, start), kind, rank, ctypes.c_void_p(address), *rest
     if (code := driver().cuTensorMapEncodeTiled(*given)) == INVALID_CONTEXT:
         enter_context(device)
         code = driver().cuTensorMapEncodeTiled(*given)
-    check(code, f"making a tensor map with the box {list(box)} over {list(shape)}")
-    return ctypes.string_at(place, SIZE)
+    if code:
+        check(code, f"making a tensor map with the box {list(box)} over {list(shape)}")
+    return room.raw[start : start + SIZE]
+
+
+@functools.lru_cache(maxsize=4096)
+def described(
+    offset: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzle: int,
+    l2: int,
+) -> tuple[int, int, tuple[Any, ...]]:
+    """The driver's arguments besides the address. They take most of a map's host time, and a new tensor shares them."""
+    # The stride of a size of 1 is never used, and PyTorch leaves it arbitrary.
+    steps = [stride * dtype.itemsize if size > 1 else 16 for size, stride in zip(shape[:-1], strides, strict=False)]
+    if problem := misfit(offset, dtype.itemsize, shape, strides, steps, box, swizzle, l2):
+        raise ValueError(
+            f"no tensor map has the box {list(box)} over {list(shape)} with strides {list(strides)}: {problem}"
+        )
+    rank = len(shape)
+    wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    sizes = wide(*shape[::-1]), wide(*steps[::-1]), narrow(*box[::-1]), narrow(*[1] * rank)
+    return TYPES.get(dtype, UNSIGNED[dtype.itemsize]), rank, (*sizes, 0, SWIZZLES[swizzle], PROMOTIONS[l2], 0)
 
 
 def misfit(
