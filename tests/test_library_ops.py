@@ -7,7 +7,7 @@ import torch
 from test_library import OPS, ROOT, anywhere, entry, module
 
 from evaluator import read_op
-from evaluator.judge.compare import compare
+from evaluator.judge.leeway import judged
 from evaluator.judge.oracle import Oracle
 from evaluator.runner import fences
 from evaluator.runtime.results import as_list
@@ -25,15 +25,15 @@ def test_the_other_promoted_ops_agree_with_their_references_on_odd_strides_too(o
     for layout in ("dense", "spaced", "misaligned"):
         placed = {name: fences.placed(name, tensor, layout).tensor for name, tensor in tensors.items()}
         results = as_list(entry(op)(*arguments(the_op.spec, case, placed)), the_op.spec.returns)
-        for name, got in zip(the_op.spec.returns, results, strict=True):
-            assert compare(got, wanted.exact[name], wanted.native[name]).passed
+        assert judged(oracle, dict(zip(the_op.spec.returns, results, strict=True)), wanted).problem is None
 
 
-def test_pytorchs_attention_is_never_routed_an_unaligned_tensor(monkeypatch):
+@pytest.mark.parametrize(("start", "row"), [(1, 64), (4, 64), (0, 65), (0, 68)])
+def test_pytorchs_attention_is_never_routed_an_unaligned_tensor(monkeypatch, start, row):
     attention, offsets = torch.nn.functional.scaled_dot_product_attention, []
 
     def watched(*tensors, **options):
-        offsets.extend(tensor.data_ptr() % 16 for tensor in tensors if not tensor.is_meta)
+        offsets.extend(tensor[0, 0, at].data_ptr() % 16 for tensor in tensors if not tensor.is_meta for at in (0, 1))
         return attention(*tensors, **options)
 
     dispatcher = module("attention_prefill")._dispatcher
@@ -41,6 +41,6 @@ def test_pytorchs_attention_is_never_routed_an_unaligned_tensor(monkeypatch):
     monkeypatch.setattr(dispatcher, "plans", {})
     monkeypatch.setattr(dispatcher, "routers", {"sm_90": SimpleNamespace(serving=lambda point: "PyTorch")})
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
-    q, k, v = torch.randn(1 + 3 * 640, dtype=torch.bfloat16)[1:].view(3, 1, 2, 5, 64)
+    q, k, v = torch.randn(start + 30 * row, dtype=torch.bfloat16)[start:].view(3, 1, 2, 5, row)[..., :64]
     got = entry("attention_prefill")(q, k, v)
-    assert offsets == [0, 0, 0] and torch.equal(got, attention(q.clone(), k.clone(), v.clone(), is_causal=True))
+    assert offsets == [0] * 6 and torch.equal(got, attention(q.clone(), k.clone(), v.clone(), is_causal=True))
