@@ -40,7 +40,7 @@ class Dispatcher:
         self.tensors = [at for at, arg in enumerate(self.args.values()) if "shape" in arg]
         self.written = [at for at, arg in enumerate(self.args.values()) if arg.get("in_place")]
         self.constants = [at for at, arg in enumerate(self.args.values()) if arg.get("constant")]
-        # PyTorch's fused attention checks no addresses, and gives wrong results for an unaligned tensor.
+        # PyTorch's fused attention gives wrong results, and no error, for rows that are not aligned.
         self.attends = b"scaled_dot_product" in (folder / "reference.py").read_bytes()
         self.plans: dict[Any, list[tuple[Run, Run]]] = {}
         self.loaded: dict[str, Run] = {}
@@ -154,9 +154,11 @@ class Dispatcher:
         device, guards = args[given[0]].device, kernel["guards"]
         with torch.cuda.device_of(args[given[0]]):
             run = self.function(kernel)
-        copied = [at for at in given if ("aligned" in guards or self.attends) and args[at].data_ptr() % 16]
+        copied = [at for at in given if "aligned" in guards and args[at].data_ptr() % 16]
         if {"contiguous", "aligned"} & set(guards) and (copied or not kernel.get("judged_layout")):
             copied = [at for at in given if at in copied or args[at].stride() != dense_strides(args[at].shape)]
+        if self.attends:
+            copied = [at for at in given if at in copied or not has_aligned_rows(args[at])]
         if copied:
             run = on_copies(run, copied, self.written, self.returns)
         kinds = {at: SCALARS[arg["type"]] for at, arg in enumerate(self.args.values()) if "type" in arg}
@@ -193,6 +195,13 @@ def architecture(device: torch.device) -> str | None:
 def extent(tensor: torch.Tensor) -> int:
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return max(span, tensor.numel())
+
+
+def has_aligned_rows(tensor: torch.Tensor) -> bool:
+    steps = [
+        stride * tensor.itemsize for size, stride in zip(tensor.shape, tensor.stride()[:-1], strict=False) if size > 1
+    ]
+    return not any(each % 16 for each in (tensor.data_ptr(), *steps))
 
 
 def overlaps(tensor: torch.Tensor) -> bool:
