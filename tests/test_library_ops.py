@@ -7,6 +7,8 @@ import torch
 from test_library import OPS, ROOT, anywhere, entry, module
 
 from evaluator import read_op
+from evaluator.judge.compare import compare
+from evaluator.judge.decisions import Selection
 from evaluator.judge.leeway import judged
 from evaluator.judge.oracle import Oracle
 from evaluator.runner import fences
@@ -25,7 +27,11 @@ def test_the_other_promoted_ops_agree_with_their_references_on_odd_strides_too(o
     for layout in ("dense", "spaced", "misaligned"):
         placed = {name: fences.placed(name, tensor, layout).tensor for name, tensor in tensors.items()}
         results = as_list(entry(op)(*arguments(the_op.spec, case, placed)), the_op.spec.returns)
-        assert judged(oracle, dict(zip(the_op.spec.returns, results, strict=True)), wanted).problem is None
+        named = dict(zip(the_op.spec.returns, results, strict=True))
+        if any(isinstance(each, Selection) for each in wanted.decisions):  # ties may come in any order
+            assert judged(oracle, named, wanted).problem is None
+        else:
+            assert all(compare(got, wanted.exact[name], wanted.native[name]).passed for name, got in named.items())
 
 
 @pytest.mark.parametrize(("start", "row"), [(1, 64), (4, 64), (0, 65), (0, 68)])
