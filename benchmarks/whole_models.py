@@ -5,6 +5,7 @@ Each contender has a process of its own, with empty caches. All compile side by 
 
 import argparse
 import contextlib
+import gc
 import json
 import math
 import multiprocessing
@@ -35,11 +36,11 @@ WITH_CUDA_GRAPHS = ("decode", "decode16", "qwen3_decode", "generate")
 TURNS, LONG = 9, 0.3  # a turn is the better of two runs, unless one takes this many seconds
 
 
-def settings_of(step: str, contender: str) -> dict[str, Any] | None:
+def settings_of(step: str, contender: str) -> dict[str, Any]:
     if contender in TUNED:
         return {"options": TUNED[contender][0] | {"triton.cudagraphs": step in WITH_CUDA_GRAPHS}}
     mode = "reduce-overhead" if step in WITH_CUDA_GRAPHS else "default"
-    return None if contender == EXACT else {"mode": mode, "backend": "inductor" if contender == PLAIN else contender}
+    return {"mode": mode, "backend": "inductor" if contender == PLAIN else contender}
 
 
 def take_turns_at_tuning(lock: Path) -> None:
@@ -62,6 +63,7 @@ def contend(step: str, contender: str, scratch: Path, line: Connection) -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     import steps
     import torch
+    from filelock import FileLock
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     def timed() -> float:
@@ -71,15 +73,24 @@ def contend(step: str, contender: str, scratch: Path, line: Connection) -> None:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
+    def exact() -> Any:
+        with FileLock(scratch / "memory"):  # the float32 models are the largest, so one is held at a time
+            logits = steps.make(step, None, exact=True).run().cpu().numpy()
+            gc.collect()
+            torch.cuda.empty_cache()
+        return logits
+
     take_turns_at_tuning(scratch / "lock")
     attention = TUNED.get(contender, (None, None))[1]
     torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.no_grad(), sdpa_kernel(getattr(SDPBackend, attention)) if attention else contextlib.nullcontext():
-            made = steps.make(step, settings_of(step, contender), exact=contender == EXACT)
-            first = timed() if contender != EXACT else 0
+            if contender == EXACT:
+                return line.send((exact(), 0))
+            made = steps.make(step, settings_of(step, contender))
+            first = timed()
             line.send((made.run().float().cpu().numpy(), first))
-            while contender != EXACT and line.recv():
+            while line.recv():
                 line.send((seconds if (seconds := timed()) > LONG else min(seconds, timed())) * 1000 / made.count)
     except Exception:
         line.send(traceback.format_exc())
