@@ -118,3 +118,8 @@ def test_only_kernels_and_calls_are_taken_from_inductors_module():
 )
 def test_notes_go_by_the_kind_of_op(op, kind):
     assert kinds(read_op(ROOT / "ops" / op).reference)[0] == kind
+
+
+@pytest.mark.parametrize("name", ["_grouped_mm", "_int_mm", "_scaled_mm", "baddbmm", "addmm", "tensordot"])
+def test_every_product_gets_the_notes_on_products(name):
+    assert kinds(f"def run(x, y):\n    return aten.{name}(x, y).sum()")[0] == "matmul"

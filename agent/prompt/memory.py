@@ -13,7 +13,7 @@ from agent.history.record import Entry, Summary
 
 KINDS = {
     "attention": r"scaled_dot_product_attention|(?=.*softmax)(?=.*(matmul|einsum|bmm|MatMult))",
-    "matmul": r"\b(matmul|einsum|b?mm|addmm|_scaled_mm|linear|Linear|MatMult|[cC]onv\w+)\b",
+    "matmul": r"\b(matmul|einsum|(b?add)?b?mm|\w+_mm|tensordot|linear|Linear|MatMult|[cC]onv\w+)\b",
     "reduction": r"\b(sum|mean|a?max|a?min|var|std|cumsum|prod|\w*([nN]orm|softmax|logsumexp|entropy|[lL]oss)\w*)\b",
     "float8": r"float8",
 }
