@@ -63,9 +63,12 @@ class Dispatcher:
 
     def call(self, args: Sequence[Any]) -> Any:
         """For a compiled graph, which passes plain tensors and needs no gradient."""
-        key = tuple((arg.shape, arg.data_ptr() & 15) if isinstance(arg, torch.Tensor) else arg for arg in args)
-        for fits, plan in self.plans.get(key, ()):
-            if fits(*(args[at] for at in self.tensors)):
+        tensors, parts = [], list(args)
+        for at in self.tensors:  # without CUDA graphs, a decode step waits for this loop
+            tensors.append(tensor := args[at])
+            parts[at] = tensor if tensor is None else (tensor.shape, tensor.data_ptr() & 15)
+        for fits, plan in self.plans.get(key := tuple(parts), ()):
+            if fits(*tensors):
                 return plan(*args)
         return self.first_call(key, *args)
 

@@ -72,13 +72,14 @@ class Installed(Sought):
         """Not by `custom_op`, whose wrappers for autograd and for writes would run in Python at each call."""
         dispatcher = self.dispatcher
         fresh = [at for at, each in enumerate(dispatcher.returns) if each not in dispatcher.args]
-        moved = [None if order == tuple(sorted(order)) else order for order in orders]
+        moved = [(at, order != tuple(sorted(order)) and order) for at, order in zip(fresh, orders, strict=True)]
 
         def arranged(result: Any) -> Any:
+            if type(result) is torch.Tensor and moved == [(0, False)]:
+                return result.contiguous()
             results = as_list(result, dispatcher.returns)
-            pairs = zip(fresh, moved, strict=True)
             return as_result(
-                [(results[at].permute(order) if order else results[at]).contiguous() for at, order in pairs]
+                [(results[at].permute(order) if order else results[at]).contiguous() for at, order in moved]
             )
 
         def sketch(*args: Any) -> Any:
