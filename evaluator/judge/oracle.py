@@ -77,6 +77,8 @@ class Oracle(Reference):
         return compare(got, exact, (expected.rounded or expected.native)[name], self.widen * widen, self.spec.tf32)
 
     def call(self, case: Case, tensors: Tensors, function: str = "run") -> Tensors:
+        if case.tensor and case.values in cases.LAYOUTS:  # these strides probe a candidate; PyTorch may refuse them
+            tensors = tensors | {case.tensor: tensors[case.tensor].contiguous()}
         tensors = tensors | {name: laid_out(tensors[name], tensors[name].stride()) for name in self.written}
         results = as_list(
             getattr(self.module, function)(*inputs.arguments(self.spec, case, tensors)), self.spec.returns

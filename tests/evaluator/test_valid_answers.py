@@ -7,7 +7,7 @@ from evaluator import Op
 from evaluator.judge.leeway import judged
 from evaluator.judge.oracle import Oracle, PassedOver
 from evaluator.shared.faults import Rejected
-from evaluator.spec.cases import Case
+from evaluator.spec.cases import Case, relaid_cases
 from evaluator.spec.errors import InputError
 
 SPEC = """
@@ -184,6 +184,15 @@ def test_a_wrong_integer_is_told_in_full_and_a_computed_nan_is_not_called_unwrit
     assert all(
         "is nan" in each and "never" not in each for each in problems(oracle_of("return x * 2"), lambda x: all_ones)
     )
+
+
+def test_a_reference_that_refuses_odd_strides_still_answers_their_probes():
+    oracle = oracle_of("assert x.is_contiguous(); return x * 2")
+    for case in (probes := relaid_cases(oracle.spec, gpu=False)):
+        expected = oracle.expected(case, oracle.inputs(case, 0))
+        assert not expected.tensors["x"].is_contiguous() and expected.exact
+        assert all(torch.equal(each, expected.tensors["x"] * 2) for each in expected.native.values())
+    assert len(probes) == 3
 
 
 def test_a_reference_that_fails_only_far_past_the_workloads_is_passed_over():
