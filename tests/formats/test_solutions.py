@@ -186,11 +186,9 @@ def test_a_promoted_extension_runs_and_without_nvcc_gives_way_to_pytorch(tmp_pat
     candidate = candidate_from(read.files | {read.main: costing(read.files[read.main], "5")}, read.entry)
     scripted = ScriptedExecutor(arch=executor.machine().arch)
     Campaign(workspace, workspace.op("twice"), scripted, lambda text: None).run(from_sources(candidate, "test"))
-    code = "import sys, torch, twice; x = torch.randn(99).cuda()\n"
+    code = "import sys, torch; from kernels import twice; x = torch.randn(99).cuda()\n"
     code += "print(torch.equal(twice.twice(x), 2 * x), 'tvm_ffi' in sys.modules)"
     for home, built in [({"CUDA_HOME": str(tmp_path)}, False), ({}, True)]:
         env = environment(XDG_CACHE_HOME=str(tmp_path), **home)
-        done = subprocess.run(
-            [sys.executable, "-c", code], cwd=workspace.root / "kernels", env=env, capture_output=True, text=True
-        )
+        done = subprocess.run([sys.executable, "-c", code], cwd=workspace.root, env=env, capture_output=True, text=True)
         assert done.stdout == f"True {built}\n" and ("falls back to PyTorch" in done.stderr) != built, done.stderr
