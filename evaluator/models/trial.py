@@ -28,7 +28,8 @@ from evaluator.runtime.tracing import tensors_in
 from evaluator.spec.stats import speedup, trimmed_mean
 
 COMPILED, OPTIMIZED = "torch.compile", "all ops"  # no op's name has a dot or a space
-PAIRS, WARM_UPS, BURST_SECONDS = 20, 3, 0.02
+TURNS, WARM_UPS, BURST_SECONDS = 20, 3, 0.02
+PRECISE, MOST_SECONDS = 1.02, 15  # turns are added until every interval's ends are this near, or for this long
 SMALL = 1024  # elements: a written input up to this size, such as a cache's length, is set back before every call
 NARROW = (torch.bfloat16, torch.float16)
 
@@ -115,16 +116,25 @@ class Tried:
             errors += [float((difference / size).nan_to_num(torch.inf))] if size else []
         return max(errors, default=None)
 
-    def timed(self) -> GraphTrial:
-        with self.modes():
-            exact, times = self.exact(), {name: list[float]() for name in self.variants}
-            errors = {name: self.error(name, exact) for name in self.variants}
-            burst = max(1, round(BURST_SECONDS / min(self.seconds(name, 1) for name in [*self.variants] * WARM_UPS)))
-            for _ in range(PAIRS):
+    def turns(self, best: str) -> dict[str, list[float]]:
+        """A card at its power limit changes its clock from one burst to the next, by more than an op may gain."""
+        times, end = {name: list[float]() for name in self.variants}, time.monotonic() + MOST_SECONDS
+        burst = max(1, round(BURST_SECONDS / min(self.seconds(name, 1) for name in [*self.variants] * WARM_UPS)))
+        while True:
+            for _ in range(TURNS):
                 for name in random.sample([*self.variants], len(self.variants)):
                     self.call(name)  # the first after another's may pay for the change
                     times[name].append(self.seconds(name, burst))
-        best = OPTIMIZED if OPTIMIZED in times else COMPILED
+            gains = (speedup(each, times[best]) for each in times.values())
+            if time.monotonic() > end or all(gain.high < PRECISE * gain.low for gain in gains):
+                return times
+
+    def timed(self) -> GraphTrial:
+        best = OPTIMIZED if OPTIMIZED in self.variants else COMPILED
+        with self.modes():
+            exact = self.exact()
+            errors = {name: self.error(name, exact) for name in self.variants}
+            times = self.turns(best)
         found = {
             name: Variant(
                 microseconds=trimmed_mean(each) * 1e6,
