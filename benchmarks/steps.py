@@ -72,9 +72,9 @@ def compiled(model: Any, settings: dict[str, Any] | None) -> Any:
     return model if settings is None else torch.compile(model, dynamic=False, **settings)
 
 
-def prefill(model: Any, settings: dict[str, Any] | None, batch: int = 8, length: int = 1024) -> Step:
+def prefill(model: Any, settings: dict[str, Any] | None, batch: int = 8, length: int = 1024, kept: int = 1) -> Step:
     tokens, forward = torch.randint(model.config.vocab_size, (batch, length), device="cuda"), compiled(model, settings)
-    return Step(lambda: [forward(tokens, logits_to_keep=1, use_cache=False).logits for _ in range(4)][-1], 4)
+    return Step(lambda: [forward(tokens, logits_to_keep=kept, use_cache=False).logits for _ in range(4)][-1], 4)
 
 
 def classify(model: Any, settings: dict[str, Any] | None, batch: int = 64) -> Step:
@@ -129,7 +129,7 @@ STEPS: dict[str, tuple[str, Callable[..., Step]]] = {
     "qwen3_prefill": ("qwen3", prefill),
     "qwen3_decode": ("qwen3", partial(decode, batch=1)),
     "vit": ("vit", classify),
-    "moe": ("moe", prefill),
+    "moe": ("moe", partial(prefill, kept=128)),  # rounding changes a few tokens' experts, so 8 rows' error is chance
     "resnet": ("resnet", classify),
 }
 

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-EXACT, PLAIN, OURS = "float32", "torch.compile", "kernelyard"
+EXACT, EAGER, PLAIN, OURS = "float32", "eager", "torch.compile", "kernelyard"
 DESCENT = {"coordinate_descent_tuning": True}
 TUNED: dict[str, tuple[dict[str, Any], str | None]] = {  # Inductor's options, and the backend of attention
     "descent": (DESCENT, None),
@@ -87,7 +87,7 @@ def contend(step: str, contender: str, scratch: Path, line: Connection) -> None:
         with torch.no_grad(), sdpa_kernel(getattr(SDPBackend, attention)) if attention else contextlib.nullcontext():
             if contender == EXACT:
                 return line.send((exact(), 0))
-            made = steps.make(step, settings_of(step, contender))
+            made = steps.make(step, None if contender == EAGER else settings_of(step, contender))
             first = timed()
             line.send((made.run().float().cpu().numpy(), first))
             while line.recv():
@@ -135,7 +135,7 @@ def show(rows: list[dict[str, Any]], backend: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="+", help=f"STEP, or STEP:RIVAL,RIVAL with rivals from {', '.join(TUNED)}")
+    parser.add_argument("steps", nargs="+", help=f"STEP, or STEP:RIVAL,RIVAL from {', '.join([EAGER, *TUNED])}")
     parser.add_argument("--backend", default=OURS, help="a library's name")
     parser.add_argument("--json", type=Path, help="where to keep every figure")
     parser.add_argument("--at-once", type=int, default=13, help="processes; each takes about 4 GB of the GPU")
