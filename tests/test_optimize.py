@@ -42,8 +42,12 @@ with torch.no_grad():
 
 @pytest.fixture
 def workspace(tmp_path):
+    """Without the stock ops that were planned from such models, whose names are wanted."""
     torch.compiler.reset()
-    return make_workspace(tmp_path / "acme")
+    workspace = make_workspace(tmp_path / "acme")
+    git(workspace.root, "rm", "-rq", "ops/vit_*", "ops/qwen3moe_*")
+    git(workspace.root, "commit", "-qm", "Remove ops")
+    return workspace
 
 
 def planned(run, workspace, *args):
