@@ -14,7 +14,7 @@ from agent.authoring.plans import adopt_sizes
 from agent.history.steps import StepRecord, read_steps
 from agent.library.scripts import Script
 from agent.library.steps import try_steps, unhelpful
-from agent.report.steps import outcome_page
+from agent.report.steps import graph_lines, outcome_page
 from evaluator import GraphTrial, Planned, TrialOrder
 from evaluator.runtime.backend import put_in
 
@@ -177,6 +177,14 @@ def printed(workspace, code):
     return subprocess.run(
         [sys.executable, "-c", code], cwd=workspace.root, capture_output=True, text=True, check=True
     ).stdout
+
+
+@pytest.mark.parametrize(
+    ("share", "mode", "told"), [(0.97, None, True), (0.5, None, False), (0.97, "reduce-overhead", False)]
+)
+def test_a_step_that_waits_for_the_host_is_sent_to_cuda_graphs(share, mode, told):
+    graph = trial_of(0.01, norm=(1.1, 0.01)).model_copy(update={"host_share": share, "mode": mode})
+    assert ("--mode reduce-overhead" in graph_lines(graph)[-1]) == told
 
 
 def trial_of(error, **without):

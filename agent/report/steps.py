@@ -9,6 +9,9 @@ from agent.report.tables import table
 from agent.workspace import Workspace
 from evaluator import GraphTrial, Plan, read_text
 
+HOST_BOUND = 0.9  # of a call's time
+WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
+
 
 def briefly(operations: list[str], width: int = 48) -> str:
     names = (name.replace("scaled_dot_product_", "") for name in dict.fromkeys(operations))
@@ -44,15 +47,25 @@ def error_text(error: float | None) -> str:
     return "unknown" if error is None else f"{error:.3g}"
 
 
+def host_lines(graph: GraphTrial) -> list[str]:
+    if (graph.host_share or 0) < HOST_BOUND or graph.mode in WITH_CUDA_GRAPHS:
+        return []
+    return [
+        f"  The host takes {graph.host_share:.0%} of this step's time to launch it, so a faster kernel can't show. "
+        "Run this again with `--mode reduce-overhead`, which replays the launches from a CUDA graph."
+    ]
+
+
 def graph_lines(graph: GraphTrial) -> list[str]:
     ours, theirs = graph.optimized, graph.compiled
     head = f"{graph.step} on {graph.inputs or 'no tensor'}, {counted(graph.calls, 'call')}: "
     if not graph.places:
-        return [f"{head}{theirs.microseconds / 1000:.3f} ms, and no op is put in."]
+        return [f"{head}{theirs.microseconds / 1000:.3f} ms, and no op is put in.", *host_lines(graph)]
     return [
         f"{head}{ours.microseconds / 1000:.3f} ms for {theirs.microseconds / 1000:.3f}, {theirs.speedup}. "
         f"The error against float32 is {error_text(ours.error)}, and torch.compile's {error_text(theirs.error)}.",
         *(f"  {op}, at {counted(count, 'place')}: {graph.without[op].speedup}" for op, count in graph.places.items()),
+        *host_lines(graph),
     ]
 
 

@@ -94,6 +94,7 @@ class GraphTrial(BaseModel):
     compiled: Variant
     optimized: Variant
     without: dict[str, Variant]
+    host_share: float | None = None  # on a GPU: of a call's time with its ops, the part before the call returns
 
 
 class Trial(BaseModel):

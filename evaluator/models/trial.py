@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import statistics
 import sys
 import time
 from collections import Counter
@@ -99,6 +100,14 @@ class Tried:
         synchronize()
         return (time.perf_counter() - start) / calls
 
+    def host_share(self, name: str) -> float:
+        synchronize()
+        start = time.perf_counter()
+        self.call(name)
+        returned = time.perf_counter()
+        synchronize()
+        return (returned - start) / (time.perf_counter() - start)
+
     def exact(self) -> list[torch.Tensor] | None:
         self.set_back(float("inf"))
         with contextlib.suppress(torch.OutOfMemoryError, NotImplementedError):
@@ -135,6 +144,7 @@ class Tried:
             exact = self.exact()
             errors = {name: self.error(name, exact) for name in self.variants}
             times = self.turns(best)
+            host_share = statistics.median(self.host_share(best) for _ in range(TURNS))
         found = {
             name: Variant(
                 microseconds=trimmed_mean(each) * 1e6,
@@ -155,6 +165,7 @@ class Tried:
             compiled=found[COMPILED],
             optimized=found[best],
             without={name: found.get(name, found[COMPILED]) for name in self.places},
+            host_share=host_share if any(each.is_cuda for each in tensors_in(self.args)) else None,
         )
 
 
