@@ -132,6 +132,8 @@ STEPS: dict[str, tuple[str, Callable[..., Step]]] = {
     "moe": ("moe", partial(prefill, kept=128)),  # rounding changes a few tokens' experts, so 8 rows' error is chance
     "resnet": ("resnet", classify),
 }
+STEPS |= {f"{name}_graphs": STEPS[name] for name in ("vit", "moe", "resnet")}
+WITH_CUDA_GRAPHS = ("decode", "decode16", "qwen3_decode", "generate", "vit_graphs", "moe_graphs", "resnet_graphs")
 
 
 def make(name: str, settings: dict[str, Any] | None, exact: bool = False) -> Step:

@@ -10,7 +10,6 @@ import json
 import math
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -18,6 +17,8 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from evaluator.spec.stats import Speedup, speedup, trimmed_mean
 
 EXACT, EAGER, PLAIN, OURS = "float32", "eager", "torch.compile", "kernelyard"
 DESCENT = {"coordinate_descent_tuning": True}
@@ -32,14 +33,16 @@ TUNED: dict[str, tuple[dict[str, Any], str | None]] = {  # Inductor's options, a
     "descent+combo+freezing": (DESCENT | {"combo_kernels": True, "freezing": True}, None),
     "max-autotune": (DESCENT | {"max_autotune": True, "combo_kernels": True}, None),
 }
-WITH_CUDA_GRAPHS = ("decode", "decode16", "qwen3_decode", "generate")
-TURNS, LONG = 9, 0.3  # a turn is the better of two runs, unless one takes this many seconds
+TURNS, PRECISE, MOST_SECONDS = 10, 1.02, 15  # turns are added until every interval's ends are this near
+LONG = 0.3  # a turn is the better of two runs, unless one takes this many seconds
 
 
-def settings_of(step: str, contender: str) -> dict[str, Any]:
+def settings_of(contender: str, graphs: bool) -> dict[str, Any] | None:
+    if contender == EAGER:
+        return None
     if contender in TUNED:
-        return {"options": TUNED[contender][0] | {"triton.cudagraphs": step in WITH_CUDA_GRAPHS}}
-    mode = "reduce-overhead" if step in WITH_CUDA_GRAPHS else "default"
+        return {"options": TUNED[contender][0] | {"triton.cudagraphs": graphs}}
+    mode = "reduce-overhead" if graphs else "default"
     return {"mode": mode, "backend": "inductor" if contender == PLAIN else contender}
 
 
@@ -87,13 +90,28 @@ def contend(step: str, contender: str, scratch: Path, line: Connection) -> None:
         with torch.no_grad(), sdpa_kernel(getattr(SDPBackend, attention)) if attention else contextlib.nullcontext():
             if contender == EXACT:
                 return line.send((exact(), 0))
-            made = steps.make(step, None if contender == EAGER else settings_of(step, contender))
+            made = steps.make(step, settings_of(contender, step in steps.WITH_CUDA_GRAPHS))
             first = timed()
             line.send((made.run().float().cpu().numpy(), first))
+            os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # the same for all: shared cores differ in speed
             while line.recv():
                 line.send((seconds if (seconds := timed()) > LONG else min(seconds, timed())) * 1000 / made.count)
     except Exception:
         line.send(traceback.format_exc())
+
+
+def take_turns(rows: list[dict[str, Any]], lines: list[Connection]) -> None:
+    """Of one step's contenders. Each gets the first one's speed over it, from times taken in pairs."""
+    end = time.monotonic() + MOST_SECONDS
+    while True:
+        for row, line in [*zip(rows, lines, strict=True)] * TURNS:
+            line.send(True)
+            row["turns"].append(line.recv())
+        gains = [speedup(row["turns"], rows[0]["turns"]) for row in rows]
+        if time.monotonic() > end or all(gain.high < PRECISE * gain.low for gain in gains):
+            break
+    for row, gain in zip(rows, gains, strict=True):
+        row |= {"ms": trimmed_mean(row["turns"]), "speedup": gain.model_dump()}
 
 
 def race(entries: list[tuple[str, str]], scratch: Path) -> list[dict[str, Any]]:
@@ -111,12 +129,10 @@ def race(entries: list[tuple[str, str]], scratch: Path) -> list[dict[str, Any]]:
         if contender != EXACT:
             rows[step, contender] = {"step": step, "contender": contender, "first_s": first, "turns": []}
     for step in dict.fromkeys(step for step, _ in rows):
-        for entry in [each for each in rows if each[0] == step] * TURNS:
-            lines[entry].send(True)
-            rows[entry]["turns"].append(lines[entry].recv())
+        racing = [each for each in rows if each[0] == step]
+        take_turns([rows[each] for each in racing], [lines[each] for each in racing])
     for (step, contender), row in rows.items():
         lines[step, contender].send(False)
-        row["ms"] = statistics.median(row["turns"])
         if (right := logits.get((step, EXACT))) is not None:
             row["error"] = float((((logits[step, contender] - right) ** 2).sum() / (right**2).sum()) ** 0.5)
     for process in multiprocessing.active_children():
@@ -124,12 +140,12 @@ def race(entries: list[tuple[str, str]], scratch: Path) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
-def show(rows: list[dict[str, Any]], backend: str) -> None:
-    ours = {row["step"]: row["ms"] for row in rows if row["contender"] == backend}
-    print("step | contender | ms | the backend's speed over it | error | first call, s")
+def show(rows: list[dict[str, Any]]) -> None:
+    print("step | contender | ms | the first's speed over it | error | first call, s")
     for row in rows:
-        over = row["ms"] / ours.get(row["step"], math.nan)
-        figures = f"{row['ms']:.3f} | {over:.2f}x | {row.get('error', math.nan):.4f} | {row['first_s']:.0f}"
+        figures = (
+            f"{row['ms']:.3f} | {Speedup(**row['speedup'])} | {row.get('error', math.nan):.4f} | {row['first_s']:.0f}"
+        )
         print(f"{row['step']} | {row['contender']} | {figures}", flush=True)
 
 
@@ -146,7 +162,7 @@ def main() -> None:
         waves[-1] += entries
     for wave in waves:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            show(found := race(wave, Path(scratch)), given.backend)
+            show(found := race(wave, Path(scratch)))
         rows += found
         if given.json:
             given.json.write_text(json.dumps(rows, indent=1))
