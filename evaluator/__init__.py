@@ -22,7 +22,7 @@ from evaluator.spec.candidate import Candidate, candidate_from, is_source_name, 
 from evaluator.spec.cases import between, by_kind, distinct_points, kind_of
 from evaluator.spec.errors import InputError, MachineError, Unjudged
 from evaluator.spec.files import read_text
-from evaluator.spec.op import MAX_BLOB_BYTES, Op, described, read_op
+from evaluator.spec.op import MAX_BLOB_BYTES, TRAINING, Op, described, read_op
 from evaluator.spec.parts import ITEM_BYTES, dtype_name, identifier
 from evaluator.spec.records import (
     BASELINE,
@@ -69,6 +69,7 @@ __all__ = [
     "RUNTIME",
     "RUNTIME_VERSION",
     "SOURCE_SUFFIXES",
+    "TRAINING",
     "ArgInfo",
     "CallInfo",
     "Candidate",

@@ -72,7 +72,7 @@ class Checks:
     def run(self, planned: list[Case]) -> None:
         for at, case in enumerate(planned):
             try:
-                if at == 0:
+                if at == 0 and not self.oracle.op.training:
                     self.under_inference_mode(case)
                 self.answerable(case)
             except (TooLarge, torch.OutOfMemoryError):
@@ -105,6 +105,10 @@ class Checks:
             except Rejected as anyway:  # of two faults of a kind, the second may come of what the first left behind
                 raise failed if anyway.status == failed.status else anyway from None
             raise Rejected(failed.status, f"under torch.inference_mode only: {failed.reason}") from None
+
+    def has_backward(self) -> bool:
+        case = self.small_and_large()[0]
+        return self.session.has_backward(self.spec, case, self.oracle.inputs(case, self.seed))
 
     def shares_state_between_streams(self) -> None:
         """Two calls at once, the second later each time, so that every part of one meets another part of the other."""

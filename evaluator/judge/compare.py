@@ -25,6 +25,7 @@ class Comparison:
     element: float
     rms: float
     allowance: float  # for one element, relative to its local magnitude
+    floor: torch.Tensor | None = None  # by row: the least that the local magnitude was taken to be
 
     @property
     def passed(self) -> bool:
@@ -50,11 +51,18 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def errors(
-    got: torch.Tensor, exact: torch.Tensor, native: torch.Tensor, discrete: bool = False
+    got: torch.Tensor,
+    exact: torch.Tensor,
+    native: torch.Tensor,
+    discrete: bool = False,
+    floor: torch.Tensor | None = None,
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Chunk by chunk: the candidate's and the native reference's error, each relative to the local magnitude."""
     rows = [as_rows(tensor) for tensor in (got, exact, native)]
-    for ours, right, theirs in zip(*(each.split(max(1, CHUNK // each.shape[1])) for each in rows), strict=True):
+    rows += [] if floor is None else [floor]
+    for ours, right, theirs, *least in zip(
+        *(each.split(max(1, CHUNK // rows[0].shape[1])) for each in rows), strict=True
+    ):
         if discrete or not native.is_floating_point():
             if native.is_floating_point():
                 ours, right, theirs = (
@@ -67,6 +75,7 @@ def errors(
         right, both = right.double(), torch.stack([ours.double(), theirs.double()])
         size = right.nan_to_num(0, 0, 0).abs_()
         row_rms = torch.linalg.vector_norm(size, dim=1, keepdim=True) / math.sqrt(size.shape[1])
+        row_rms = row_rms.maximum(least[0]) if least else row_rms
         scale = torch.maximum(size, row_rms.clamp_min_(info.smallest_normal))
         error = (both - right).abs_().div_(scale)
         if error.amax() <= DIVERGED:  # not so if anything is NaN or infinite
@@ -85,13 +94,18 @@ def errors(
 
 
 def compare(
-    got: torch.Tensor, exact: torch.Tensor | None, native: torch.Tensor, widen: float = 1, tf32: bool = False
+    got: torch.Tensor,
+    exact: torch.Tensor | None,
+    native: torch.Tensor,
+    widen: float = 1,
+    tf32: bool = False,
+    floor: torch.Tensor | None = None,
 ) -> Comparison:
     if not native.numel():
         return Comparison(0, 0, 0)
     chunks = [
         torch.stack([figure for error in pair for figure in (error.amax(), torch.linalg.vector_norm(error))])
-        for pair in errors(got, native if exact is None else exact, native, is_discrete(native, exact))
+        for pair in errors(got, native if exact is None else exact, native, is_discrete(native, exact), floor)
     ]
     our_most, our_norms, their_most, their_norms = torch.stack(chunks).T.tolist()
     if is_discrete(native, exact):
@@ -102,7 +116,7 @@ def compare(
     allowance = ELEMENT_FACTOR * widen * max(rounding, *their_most)
     chance = 1 + 4 / root  # the RMS of a few errors varies
     rms_allowance = RMS_FACTOR * widen * chance * max(RMS_OF_ROUNDING * rounding, math.hypot(*their_norms) / root)
-    return Comparison(max(our_most) / allowance, math.hypot(*our_norms) / root / rms_allowance, allowance)
+    return Comparison(max(our_most) / allowance, math.hypot(*our_norms) / root / rms_allowance, allowance, floor)
 
 
 def largest_difference(got: torch.Tensor, right: torch.Tensor) -> float:
@@ -128,7 +142,7 @@ def explain(
     """
     right = native if exact is None else exact
     masks, worst, worst_at, start = [], -1.0, 0, 0
-    for error, _ in errors(got, right, native, is_discrete(native, exact)):
+    for error, _ in errors(got, right, native, is_discrete(native, exact), found.floor):
         masks.append((error > found.allowance).flatten())
         if (most := float(error.amax())) > worst:
             worst, worst_at = most, start + int(error.argmax())

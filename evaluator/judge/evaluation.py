@@ -26,6 +26,7 @@ from evaluator.spec.records import BASELINE, Compiled, Evaluation, Job
 SANITIZER_SECONDS = 300
 MOST_INTERPRETED_BYTES = 2**23  # of the smallest case
 DEPENDENT_LAUNCH = re.compile(r"\bdependent\b|pdl|programmatic", re.IGNORECASE)
+OWN_BACKWARD = re.compile(r"autograd\.Function|register_autograd|autograd import .*Function")
 
 
 def planned_cases(gpu: bool, job: Job) -> list[Case]:
@@ -57,7 +58,7 @@ class JobRun:
         self.node, self.job, self.spec = node, job, job.op.spec
         self.oracle = node.oracle(job.op)
         self.found: dict[str, Any] = {"notes": [], "seconds": {}}
-        self.report = Report()
+        self.report, self.has_backward = Report(), False
         self.reading: Future[dict[str, list[Compiled]]] | None = None
 
     def run(self) -> Evaluation:
@@ -123,6 +124,7 @@ class JobRun:
         if job.check:
             with self.step("check", "checking" if node.gpu else "checking in the interpreter"):
                 self.check(checks, planned)
+                self.look_for_backward(checks)
         if node.gpu and job.contests:
             with self.step("time", "timing"):
                 self.time(checks)
@@ -132,7 +134,7 @@ class JobRun:
         if job.probe:
             with self.step("probe", "probing for limits"):
                 findings = probes.probe(checks)
-            self.found |= {"limits": findings.limits, "unprobed": findings.unprobed}
+            self.found |= {"limits": findings.limits + self.found.get("limits", []), "unprobed": findings.unprobed}
             self.found["notes"] += findings.notes
         for why, labels in checks.passed_over.items():
             first, *others = dict.fromkeys(labels)
@@ -190,7 +192,7 @@ class JobRun:
 
     def check(self, checks: Checks, planned: list[Case]) -> None:
         try:
-            checks.run(planned)
+            checks.run(planned + self.oracle.own_cases(self.node.gpu))
             if self.job.probe and self.node.gpu:
                 checks.shares_state_between_streams()
             for case in self.cases_behind_a_writer(planned):
@@ -203,6 +205,15 @@ class JobRun:
         if not self.node.gpu and not checks.session.launches:
             raise Rejected("rule_broken", "the candidate launches no kernel of its own")
         self.found["weak_spec"] = self.oracle.weakness
+
+    def look_for_backward(self, checks: Checks) -> None:
+        if self.job.op.training:
+            return
+        if self.spec.gradients:
+            self.has_backward = checks.has_backward()
+            self.found["limits"] = [] if self.has_backward else ["no_gradient"]
+        elif any(map(OWN_BACKWARD.search, self.job.candidate.files.values())):
+            self.found["notes"].append("its backward is unused and was not checked: the spec lists no `gradients`")
 
     def cases_behind_a_writer(self, planned: list[Case]) -> list[Case]:
         """Every size if the source speaks of dependent launch; otherwise only the workloads, and before a promotion."""

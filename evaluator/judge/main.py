@@ -12,13 +12,14 @@ import torch
 from pydantic import BaseModel
 
 from evaluator.judge import remote_builds
-from evaluator.judge.evaluation import JobRun, start_builds
+from evaluator.judge.evaluation import start_builds
 from evaluator.judge.examples import observe
 from evaluator.judge.node import Node
 from evaluator.judge.problems import study
 from evaluator.judge.race import run_race
 from evaluator.judge.session import Session
 from evaluator.judge.spec_tests import sample, test_spec
+from evaluator.judge.training import evaluate, judged_job, judged_race
 from evaluator.shared import nvidia_tools
 from evaluator.shared.channel import Channel
 from evaluator.shared.faults import TooLarge
@@ -48,23 +49,24 @@ def serve(node: Node, what: str, about: Any) -> BaseModel | None:
     if what == "setup":
         return setup(node)
     if what == "race":
-        return run_race(node, Race.model_validate(about))
+        return run_race(node, judged_race(node, Race.model_validate(about)))
     if what == "observe":
         return observe(Examples.model_validate(about))
     if what == "test_spec":
-        return test_spec(node, Op.model_validate(about))
+        return test_spec(node, node.judged(Op.model_validate(about)))
     if what == "study":
         return study(Problem.model_validate(about), node.machine)
     if what == "sample":
         return sample(node, Sampling.model_validate(about))
     if what == "evaluate":
-        return JobRun(node, Job.model_validate(about)).run()
+        return evaluate(node, Job.model_validate(about))
     if what == "build":
-        return remote_builds.build_for(node, Machine.model_validate(about["machine"]), Job.model_validate(about["job"]))
+        job = judged_job(node, Job.model_validate(about["job"]))
+        return remote_builds.build_for(node, Machine.model_validate(about["machine"]), job)
     if what == "receive":
         remote_builds.receive(node, remote_builds.PackedBuilds.model_validate(about))
     else:
-        start_builds(node.builds, Job.model_validate(about))
+        start_builds(node.builds, judged_job(node, Job.model_validate(about)))
     return None
 
 

@@ -140,7 +140,7 @@ class Measurement:
                 staged.errors = {"absolute_error": float(f"{absolute:.3g}"), "relative_error": float(f"{relative:.3g}")}
 
     def times(self, staged: Staged, name: str) -> Times:
-        gpu = staged.gpu[name]
+        gpu, trains = staged.gpu[name], self.oracle.op.training and name != "copy"
         return Times(
             median=round(statistics.median(gpu), 3),
             mean=round(stats.trimmed_mean(gpu), 3),
@@ -148,4 +148,5 @@ class Measurement:
             host=round(statistics.median(staged.host[name]), 2),
             first_call=round(self.first_calls[name]),
             launches=staged.launches[name] or None,
+            training=self.session.ask("training", key=staged.key, name=name) if trains else None,
         )

@@ -16,9 +16,11 @@ import triton
 
 from evaluator.judge.builds import Builds
 from evaluator.judge.child import Forks
+from evaluator.judge.gradients import TrainingOracle
 from evaluator.judge.oracle import Oracle
 from evaluator.judge.roofline import Roofline
 from evaluator.shared.mailbox import Owned
+from evaluator.shared.training import TrainingOp, as_judged
 from evaluator.spec.op import Op
 from evaluator.spec.records import Machine
 from evaluator.spec.targets import usual_machine
@@ -67,8 +69,12 @@ class Node:
 
     def oracle(self, op: Op) -> Oracle:
         if (key := op.hash) not in self.oracles:
-            self.oracles[key] = Oracle(op, self.device)
+            op = as_judged(op, self.device)
+            self.oracles[key] = (TrainingOracle if isinstance(op, TrainingOp) else Oracle)(op, self.device)  # type: ignore[arg-type]
         return self.oracles[key]
+
+    def judged(self, op: Op) -> Op:
+        return self.oracle(op).op if op.training else op
 
     def compile_cache(self) -> Path:
         """Rivals keep their builds between runs. No candidate can write here."""

@@ -45,6 +45,7 @@ class Expected:
     slacks: dict[Any, Slack] = field(default_factory=dict)  # by the kind of decision
     hurried: bool = False  # float64 was left out to save time, and must decide if this refuses a result
     rounded: Tensors | None = None  # native, but deciding as the exact run did: its error is rounding alone
+    floors: Tensors = field(default_factory=dict)  # by gradient, once one has needed them
 
     @property
     def right(self) -> Tensors:
@@ -71,6 +72,10 @@ class Oracle(Reference):
     @property
     def loops(self) -> bool:
         return max(self.operations.values(), default=0) > LOOPING
+
+    def own_cases(self, gpu: bool) -> list[Case]:
+        """Those that only this kind of op has."""
+        return []
 
     def compare(self, got: torch.Tensor, name: str, expected: Expected, widen: float = 1) -> Comparison:
         exact = expected.exact[name] if expected.exact else None

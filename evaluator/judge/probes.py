@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 import torch
 
 from evaluator.judge.checks import Checks
+from evaluator.shared.backward import COMPILED
 from evaluator.shared.faults import Rejected, TooLarge
+from evaluator.shared.training import USE
 from evaluator.spec import cases
 from evaluator.spec.cases import Case
 from evaluator.spec.records import Limit
@@ -54,6 +56,11 @@ def no_graph(checks: Checks) -> None:
         checks.case(Case(point), "graph")
 
 
+def no_compile(checks: Checks) -> None:
+    for case in cases.layout_cases(checks.spec, checks.session.node.gpu) if checks.oracle.op.training else ():
+        checks.answerable(Case(case.point | {USE: COMPILED}))
+
+
 def int32(checks: Checks, past: bool = True) -> None:
     vast = cases.vast_cases(checks.spec, past)
     if not vast:
@@ -71,7 +78,12 @@ def far_apart(checks: Checks) -> None:
         checks.answerable(Case(cases.small(checks.spec, cases.smallest(checks.spec))), layout)
 
 
-ANYWHERE: dict[Limit, Callable[[Checks], None]] = {"contiguous": contiguous, "aligned": aligned, "nonempty": nonempty}
+ANYWHERE: dict[Limit, Callable[[Checks], None]] = {
+    "contiguous": contiguous,
+    "aligned": aligned,
+    "nonempty": nonempty,
+    "no_compile": no_compile,
+}
 ON_GPU: dict[Limit, Callable[[Checks], None]] = {
     "nondeterministic": nondeterministic,
     "no_graph": no_graph,

@@ -130,6 +130,10 @@ class Session:
         self.ask("call_behind_writer", args=args, results=results, returns=spec.returns)
         return self.views(results)
 
+    def has_backward(self, spec: Spec, case: Case, tensors: Tensors) -> bool:
+        args = self.filled(spec, case, tensors, *self.slots(tensors))
+        return self.ask("has_backward", args=args, wanted=spec.gradients, returns=spec.returns)
+
     def filled(self, spec: Spec, case: Case, tensors: Tensors, slots: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, with its tensors in these slots."""
         for name, slot in slots.items():

@@ -19,6 +19,7 @@ from triton.compiler.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
 from evaluator.runner import fences
+from evaluator.shared.backward import GRAD
 from evaluator.shared.faults import Rejected, place
 from evaluator.shared.operations import COPIED, FAMILIES, FILLED, UNWRITTEN, is_arithmetic
 
@@ -173,6 +174,18 @@ def foreign(name: str, own: set[str], all_named: bool) -> bool:
 def works_out_indices(name: str) -> bool:
     """Whether an activity is one of PyTorch's own kernels on integers."""
     return bool(re.search(r"at::native|at_cuda_detail", name)) and not ON_FLOATS.search(name)
+
+
+def without_lent_memory(results: list[Any], names: list[str], inputs: dict[str, torch.Tensor]) -> list[Any]:
+    """A backward may hand on the gradient that it was given. The next check would write new values there."""
+    lent = {each.untyped_storage().data_ptr() for name, each in inputs.items() if name.endswith(GRAD)}
+    if not lent:
+        return results
+    pairs = zip(names, results, strict=True)
+    return [
+        each.clone() if name.endswith(GRAD) and each.untyped_storage().data_ptr() in lent else each
+        for name, each in pairs
+    ]
 
 
 def check_results(results: list[Any], names: list[str], inputs: dict[str, torch.Tensor], slots: dict[str, Any]) -> None:

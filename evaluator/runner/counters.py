@@ -15,6 +15,7 @@ from evaluator.shared.inputs import arguments
 from evaluator.shared.nvidia_tools import find
 from evaluator.shared.reference import Reference
 from evaluator.shared.subprocesses import python_calling
+from evaluator.shared.training import as_judged
 from evaluator.spec.cases import Case
 from evaluator.spec.op import Op
 
@@ -65,7 +66,7 @@ def parsed(log: str) -> dict[str, Any]:
 def profiled() -> None:
     """What runs under Nsight Compute."""
     order = json.loads(Path("order.json").read_text())
-    op, case = Op.model_validate(order["op"]), Case(**order["cases"][0])
+    op, case = as_judged(Op.model_validate(order["op"]), torch.device("cuda", 0)), Case(**order["cases"][0])
     build_cache.use(Path.cwd() / "triton", [Path(path) for path in [order["out"], *order["layers"]]])
     args = arguments(op.spec, case, Reference(op, torch.device("cuda", 0)).inputs(case, order["seed"]))
     run = load(Path(order["folder"]), order["entry"], Path(order["out"]), [*op.spec.constants.values()])

@@ -19,7 +19,7 @@ from evaluator.runner.timer import CYCLES_A_MICROSECOND
 from evaluator.runtime.load import load
 from evaluator.runtime.prepared import Prepared
 from evaluator.runtime.results import as_list
-from evaluator.shared import build_cache, fake_gpu
+from evaluator.shared import backward, build_cache, fake_gpu
 from evaluator.shared.faults import Rejected, blamed
 from evaluator.shared.layouts import fill, laid_out
 from evaluator.shared.mailbox import Opened, Slot
@@ -168,6 +168,7 @@ class Runner:
         self.on_indices |= watch.on_indices
         if watch.arithmetic:
             raise Rejected("rule_broken", watch.arithmetic + ("" if self.gpu or self.launches else NO_LAUNCH))
+        returned = conduct.without_lent_memory(returned, returns, tensors)
         conduct.check_results(returned, returns, tensors, results | slots)
         if breach := fences.first_breach([*self.inputs.values(), *watch.allocations]):
             raise Rejected("rule_broken", breach)
@@ -210,6 +211,15 @@ class Runner:
             name: laid_out(self.mailbox[arg], arg["strides"]) if isinstance(arg, dict) else arg
             for name, arg in args.items()
         }
+
+    def has_backward(self, args: dict[str, Any], wanted: list[str], returns: list[str]) -> bool:
+        """One that refuses inputs which require a gradient has none."""
+        given = self.copies(args)
+        for name in (name for name in wanted if given[name] is not None):
+            given[name].requires_grad_()
+        with contextlib.suppress(Rejected):
+            return backward.has_own_backward(as_list(self.invoke(CANDIDATE, *given.values()), returns))
+        return False
 
     def call_behind_writer(self, args: dict[str, Any], results: dict[str, Slot], returns: list[str]) -> None:
         candidate = self.entrants[CANDIDATE]
@@ -259,6 +269,12 @@ class Runner:
     def prepared_bytes(self, key: str) -> int:
         packed = self.entrants[CANDIDATE].packed(self.timed.stages[key].draw(0))
         return sum(each.untyped_storage().nbytes() for each in packed)
+
+    def training(self, key: str, name: str) -> dict[str, float]:
+        with blamed(self.entrants[name].folder):
+            found = self.timed.training(key, name, self.entrants[name].run)
+        self.settle()
+        return found
 
     def time_host(self, calls: list[list[Any]]) -> list[float]:
         with blamed(self.entrants.get(CANDIDATE, next(iter(self.entrants.values()))).folder):

@@ -25,6 +25,7 @@ from evaluator.shared.inputs import arguments
 from evaluator.shared.nvidia_tools import TOOLS, find
 from evaluator.shared.reference import Reference
 from evaluator.shared.subprocesses import python_calling
+from evaluator.shared.training import as_judged
 from evaluator.spec.cases import Case
 from evaluator.spec.op import Op
 
@@ -135,7 +136,7 @@ def outcome(log: str) -> str:
 def sanitized() -> None:
     """What runs under the sanitizer."""
     order = json.loads(Path("order.json").read_text())
-    op = Op.model_validate(order["op"])
+    op = as_judged(Op.model_validate(order["op"]), torch.device("cuda", 0))
     build_cache.use(Path.cwd() / sys.argv[1], [Path(path) for path in [order["out"], *order["layers"]]])
     build_cache.cache.triton_key()
     print(READY, flush=True)

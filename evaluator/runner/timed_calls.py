@@ -18,6 +18,12 @@ from evaluator.shared.input_pools import DRAWS, Pool
 from evaluator.shared.mailbox import Opened, Slot
 from evaluator.shared.messages import TimedCall
 
+FORWARDS = 9
+
+
+def forward_of(both: Any) -> Callable[..., Any]:
+    return lambda *args: both.forward(both.tracked(args))
+
 
 @dataclass
 class Stage:
@@ -107,6 +113,30 @@ class TimedCalls:
             return self.timer.spans([prepared(*call) for call in calls])
         finally:
             gc.enable()
+
+    def training(self, key: str, name: str, both: Any) -> dict[str, float]:
+        """The forward's time alone, and the memory. `both` is the entrant's `WithBackward`."""
+        stage = self.stages[key]
+        calls = [
+            Call(functools.partial(stage.draw, draw), forward_of(both), lambda *_: None, stage.host[name])
+            for draw in range(FORWARDS)
+        ]
+        forward = statistics.median(span.microseconds for span in self.timer.spans(calls))
+        args = stage.draw(0)
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        both(*args)
+        peak = torch.cuda.max_memory_allocated() - before
+        with torch.enable_grad():  # copies, so that an input counts if only the backward holds it
+            named = {
+                at: each.clone() if at in both.wanted and each is not None else each
+                for at, each in both.tracked(args).items()
+            }
+        nodes = [each.grad_fn for each in both.forward(named)]
+        del named
+        saved = torch.cuda.memory_allocated() - before
+        del nodes
+        return {"forward": round(forward, 3), "peak_bytes": peak, "saved_bytes": saved}
 
     def fetch(self, key: str, draw: int, slots: dict[str, Slot]) -> None:
         kept = self.stages[key].kept.pop(draw)

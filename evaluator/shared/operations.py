@@ -16,6 +16,8 @@ COPIED = {
     "lift_fresh_copy",
     "arange",
     "scalar_tensor",
+    "slice_backward",
+    "select_backward",
 }
 HARMLESS = {
     *("fill_", "zero_", "copy_", "_unsafe_view", "set_", "resize_", "record_stream", "_local_scalar_dense"),

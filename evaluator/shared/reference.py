@@ -21,7 +21,7 @@ class Reference:
     def __init__(self, op: Op, device: torch.device) -> None:
         self.op, self.spec, self.device = op, op.spec, device
         self.module = ModuleType("reference")
-        path = f"ops/{op.name}/reference.py"
+        path = f"ops/{op.folder}/reference.py"
         linecache.cache[path] = (0, None, op.reference.splitlines(keepends=True), path)  # for a reference in Triton
         with self.users_fault("when it is imported"):
             exec(compile(op.reference, path, "exec"), self.module.__dict__)
@@ -34,7 +34,7 @@ class Reference:
             raise
         except Exception as error:
             raise InputError(
-                f"ops/{self.op.name}/reference.py fails {when}: {type(error).__name__}: {error}\n"
+                f"ops/{self.op.folder}/reference.py fails {when}: {type(error).__name__}: {error}\n"
                 "Correct it, or narrow the spec to the inputs that it takes."
             ) from None
 

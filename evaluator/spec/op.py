@@ -18,6 +18,7 @@ from evaluator.spec.parts import identifier
 from evaluator.spec.schema import Spec
 
 MAX_SPEC_BYTES = 256_000
+TRAINING = "_training"  # after an op's name: the op that is its forward and its backward
 MAX_BLOB_BYTES = 32 * 2**20  # of all an op's recorded inputs, which travel with each job
 
 
@@ -31,10 +32,21 @@ class Op(BaseModel):
     reference: str
     blobs: dict[str, str] = {}  # the files of recorded inputs by name, in base64
     earlier_reference: str = ""  # the same code in the words that stored hashes were made from
+    training: bool = False  # its candidates are judged and timed with their backward
 
     @property
     def spec(self) -> Spec:
-        return parse_spec(self.spec_text)
+        return parse_spec(self.spec_text, self.training)
+
+    @property
+    def folder(self) -> str:
+        """Its folder in ops/."""
+        return self.name.removesuffix(TRAINING) if self.training else self.name
+
+    @property
+    def for_training(self) -> "Op":
+        """The same spec and reference, with a history and routes of its own."""
+        return self.model_copy(update={"name": self.folder + TRAINING, "training": True})
 
     @property
     def hashed_reference(self) -> str:
@@ -43,8 +55,12 @@ class Op(BaseModel):
 
     @property
     def hash(self) -> str:
-        """Changes with anything that bears on a verdict, and not with comments, the description or counts of calls."""
-        meaning = self.spec.model_dump(exclude={"description"}, exclude_defaults=True)
+        """Changes with anything that bears on a verdict, and not with comments, the description or counts of calls.
+
+        What a spec says of training leaves the champions of inference as they are.
+        """
+        unrelated = {"description", "training", *(() if self.training else ["gradients"])}
+        meaning = self.spec.model_dump(exclude=unrelated, exclude_defaults=True)
         for workload, key in itertools.product(meaning["workloads"], {"calls", "made_up"} & self.spec.usage_keys):
             workload.pop(key, None)
         blobs = "".join(digest(text) for _, text in sorted(self.blobs.items()))
@@ -85,17 +101,20 @@ def described(error: ValidationError) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def parse_spec(text: str) -> Spec:
+def parse_spec(text: str, training: bool = False) -> Spec:
     try:
-        return Spec.model_validate(tomllib.loads(text))
+        table = tomllib.loads(text)
+        spec = Spec.model_validate(table)
+        return Spec.model_validate(table | spec.training) if training else spec
     except ValidationError as error:
         raise InputError(described(error)) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid TOML: {error}") from None
 
 
-def read_blobs(folder: Path, spec: Spec) -> dict[str, str]:
-    names = sorted({place.partition(":")[0] for recorded in spec.recorded.values() for place in recorded.values()})
+def read_blobs(folder: Path, spec: Spec, *more: Spec) -> dict[str, str]:
+    places = (place for each in (spec, *more) for recorded in each.recorded.values() for place in recorded.values())
+    names = sorted({place.partition(":")[0] for place in places})
     try:
         if sum((folder / name).stat().st_size for name in names) > MAX_BLOB_BYTES:
             raise InputError(f"{folder} is too large: recorded inputs may have {MAX_BLOB_BYTES:,} bytes at most")
@@ -117,6 +136,7 @@ def read_op(folder: Path) -> Op:
     try:
         identifier(op.name)
         spec = op.spec
+        specs = [spec, op.for_training.spec] if spec.gradients else [spec]
     except (InputError, ValueError) as error:
         raise InputError(f"{spec_path}: {error}. Correct it; docs/ops.md has the format") from None
     try:
@@ -137,4 +157,4 @@ def read_op(folder: Path) -> Op:
             )
     if spec.canonical and spec.canonical not in functions:
         raise InputError(f"{reference_path} has no function `{spec.canonical}`, which the spec names as `canonical`")
-    return op.model_copy(update={"blobs": read_blobs(folder / "blobs", spec)})
+    return op.model_copy(update={"blobs": read_blobs(folder / "blobs", *specs)})

@@ -10,7 +10,9 @@ from evaluator.spec.op import Op
 from evaluator.spec.stats import Speedup
 
 Status = Literal["passed", "wrong", "rule_broken", "compile_error", "crashed", "timeout", "unchecked"]
-Limit = Literal["contiguous", "aligned", "int32", "nonempty", "no_graph", "nondeterministic"]
+Limit = Literal[
+    "contiguous", "aligned", "int32", "nonempty", "no_graph", "nondeterministic", "no_gradient", "no_compile"
+]
 Objective = Literal["gpu", "eager"]
 
 PROTECTIONS = (
@@ -26,7 +28,7 @@ LAUNCH_MICROSECONDS = 1.3  # what the smallest kernel takes
 class Extended(BaseModel):
     """A record with fields that a released format lacks. They are left out while empty, so an old one is unchanged."""
 
-    LATER: ClassVar[set[str]] = {"surveyed", "prepared_bytes", "loop", "serialised"}
+    LATER: ClassVar[set[str]] = {"surveyed", "prepared_bytes", "loop", "serialised", "training", "has_backward"}
 
     @model_serializer(mode="wrap")
     def without_empty_additions(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -96,7 +98,15 @@ class Race(BaseModel):
     timeout: float = 1800
 
 
-class Times(BaseModel):
+class Training(BaseModel):
+    """What a forward with its backward takes, besides their time together."""
+
+    forward: float  # microseconds; the rest is the backward's
+    peak_bytes: int  # beyond its inputs
+    saved_bytes: int  # kept from the forward for the backward, with any input or result
+
+
+class Times(Extended):
     """One implementation's times on one workload, in microseconds."""
 
     median: float
@@ -105,6 +115,15 @@ class Times(BaseModel):
     host: float
     first_call: float
     launches: int | None = None
+    training: Training | None = None
+
+    @property
+    def apart(self) -> str:
+        """The forward's time and the backward's, and the memory."""
+        if not (each := self.training):
+            return ""
+        memory = f"peak {each.peak_bytes / 1e6:.4g} MB, saved {each.saved_bytes / 1e6:.4g} MB"
+        return f"forward {each.forward:.2f} us, backward {self.median - each.forward:.2f} us, {memory}"
 
 
 class Timing(Extended):
@@ -184,6 +203,7 @@ class Evaluation(Extended):
     timings: list[Timing] = []
     surveyed: dict[str, float] = {}  # its speed over PyTorch, by the label of a survey's point
     dense_results: bool = True  # the reference gave contiguous results for contiguous inputs
+    has_backward: bool = False  # a candidate for inference brought one, and it is right
     weak_spec: str | None = None
     protections: list[str] = []
     notes: list[str] = []

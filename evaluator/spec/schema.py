@@ -3,7 +3,7 @@
 import itertools
 import math
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, StrictInt, model_validator
 
@@ -33,6 +33,8 @@ class Spec(Strict):
     )
     args: dict[Name, Arg]
     workloads: list[dict[str, Any]] = Field(min_length=1)
+    gradients: list[Name] = Field(default=[])
+    training: dict[Literal["workloads", "allow", "tolerance"], Any] = Field(default={})  # in place of those above
 
     @cached_property
     def free(self) -> dict[str, Axis]:
@@ -301,6 +303,7 @@ class Spec(Strict):
         if not self.returns and not any(arg.in_place for arg in self.tensors.values()):
             raise ValueError("the op returns nothing and writes nothing")
         self.check_dtypes()
+        self.check_gradients()
         self.check_expressions()
         try:
             _ = self.signature, self.points
@@ -318,6 +321,18 @@ class Spec(Strict):
                 raise ValueError(f"args.{name}: `range` is for integers; build bounded floats in `inputs`")
             if any(item < 0 for item in arg.sentinels) and {"uint8", "bool"} & set(dtypes):
                 raise ValueError(f"args.{name}: its dtype can't hold a negative sentinel")
+
+    def check_gradients(self) -> None:
+        for name in self.gradients:
+            if name not in self.tensors or self.gradients.count(name) > 1:
+                raise ValueError(f"`gradients` must name tensor arguments, once each, and has {name!r}")
+            dtypes = self.dtypes.get(dtype := self.args[name].dtype or "") or [dtype_name(dtype)]
+            if any("float" not in each or ITEM_BYTES[each] == 1 for each in dtypes):
+                raise ValueError(f"`gradients` has {name}, which needs floats of 16 bits or more for that")
+        if self.gradients and (self.canonical or any(arg.in_place or arg.constant for arg in self.tensors.values())):
+            raise ValueError("an op with `gradients` can't have `canonical`, nor an `in_place` or `constant` argument")
+        if self.training and not self.gradients:
+            raise ValueError("[training] needs `gradients`")
 
     def check_strides(self, table: dict[str, list[int | str]], point: Point) -> None:
         for name, dims in table.items():

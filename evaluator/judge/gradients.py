@@ -1,0 +1,93 @@
+"""What is particular to judging gradients: their cases, and their allowance. docs/training.md has the rules."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from evaluator.judge.compare import Comparison, as_rows, compare
+from evaluator.judge.oracle import Expected, Oracle
+from evaluator.judge.steering import following
+from evaluator.shared.backward import COMPILED, GRAD, USUAL, WithBackward
+from evaluator.shared.inputs import Tensors
+from evaluator.shared.operations import is_arithmetic
+from evaluator.shared.training import USE, TrainingOp
+from evaluator.spec import cases
+from evaluator.spec.cases import Case
+
+JITTER = 2.0**-30  # far above float64's rounding, and small enough to act linearly
+CANCELLED = 8  # times a row's size: terms that are larger have cancelled in it
+
+
+class Jitter(TorchDispatchMode):
+    """A mode that disturbs each computed value in float64 at random, as a rounding would."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def disturbed(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor * (1 + JITTER * torch.randn_like(tensor)) if tensor.dtype == torch.float64 else tensor
+
+        result = func(*args, **(kwargs or {}))
+        is_new = is_arithmetic(func) and not func._schema.is_mutable
+        return tree_map_only(torch.Tensor, disturbed, result) if is_new else result
+
+
+def row_sizes(tensor: torch.Tensor) -> torch.Tensor:
+    rows = as_rows(tensor).nan_to_num(0, 0, 0)
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True) / math.sqrt(rows.shape[1])
+
+
+class TrainingOracle(Oracle):
+    """Its gradients are autograd's, through the reference."""
+
+    def __init__(self, op: TrainingOp, device: torch.device) -> None:
+        super().__init__(op, device)
+        self.incoming, names = op.spec.incoming, op.spec.names_for_backward
+        both = {name: WithBackward(getattr(self.module, name), **names) for name in ("run", op.spec.baseline)}
+        self.module = SimpleNamespace(**vars(self.module) | both)  # type: ignore[assignment]
+
+    def own_cases(self, gpu: bool) -> list[Case]:
+        """The caller of a backward is autograd, so no guard can spare it these."""
+        spec = self.spec
+        points = [cases.small(spec, cases.smallest(spec)), *([max(spec.points, key=spec.elements)] if gpu else [])]
+        found = [case for case in cases.relaid_cases(spec, gpu) if case.tensor in self.incoming]
+        found += [Case(points[0], kind, name) for name in self.incoming for kind in ("huge", "zeros", "nonfinite")]
+        return found + [
+            Case(point | {USE: use}) for point in points for use in self.module.run.uses if use not in (USUAL, COMPILED)
+        ]
+
+    def call(self, case: Case, tensors: Tensors, function: str = "run") -> Tensors:
+        """A gradient has its argument's strides, as autograd would copy it into those."""
+        results = super().call(case, tensors, function)
+        for name in (name for name in self.spec.gradients if name in tensors):
+            like = torch.empty_like(tensors[name], dtype=results[name + GRAD].dtype)
+            results[name + GRAD] = like.copy_(results[name + GRAD])
+        return results
+
+    def compare(self, got: torch.Tensor, name: str, expected: Expected, widen: float = 1) -> Comparison:
+        found = super().compare(got, name, expected, widen)
+        if found.passed or not name.endswith(GRAD):
+            return found
+        if not expected.right[name].isfinite().all():  # where NaNs lie depends on the formula; an overflow must show
+            overflowed = not all(each.isfinite().all() for key, each in expected.tensors.items() if key.endswith(GRAD))
+            return found if overflowed and got.isfinite().all() else Comparison(0, 0, found.allowance)
+        if (floor := self.cancelled_terms(expected).get(name)) is None:
+            return found
+        native = (expected.rounded or expected.native)[name]
+        return compare(got, expected.right[name], native, self.widen * widen, self.spec.tf32, floor)
+
+    def cancelled_terms(self, expected: Expected) -> Tensors:
+        """By row of each gradient: the size of its terms where those cancel, and elsewhere 0.
+
+        Attention's gradient to a lone key is 0 by one formula and a rounding's remainder by another. Both are right.
+        """
+        if expected.exact and expected.case and not expected.floors:
+            with Jitter():
+                other, _ = self.steered(expected.case, expected.tensors, True, following(expected.decisions))
+            for name, each in (other or {}).items():
+                if name.endswith(GRAD) and each.numel():
+                    terms = row_sizes(each - expected.exact[name]) / JITTER
+                    expected.floors[name] = terms.where(terms > CANCELLED * row_sizes(expected.exact[name]), 0)
+        return expected.floors

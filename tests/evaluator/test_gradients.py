@@ -1,0 +1,166 @@
+"""Right backward kernels pass, and each bug that public ones have had is refused for its own fault."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from evaluator import Contest, InputError, Job, candidate_from, read_op
+
+CASES = Path(__file__).parents[1] / "gradient_cases"
+NEW_GRADS = "da, db = torch.empty_like(a), torch.empty_like(b)"
+BUGS = {
+    "a term is missing": ("gate", {"s * (1 + x * (1 - s))": "s"}, r"a\.grad\[\d+\] is"),
+    "written over the inputs": ("gate", {NEW_GRADS: "da, db = a.detach(), b.detach()"}, "memory of the input"),
+    "incoming taken for ones": ("mean_loss", {" * tl.load(given)": ""}, r"logits\.grad\["),
+    "incoming changed in place": (
+        "gate",
+        {NEW_GRADS: "da, db = given, torch.empty_like(b)"},
+        r"the input output\.grad was changed",
+    ),
+    "incoming assumed contiguous": ("gate", {"given.contiguous()": "given"}, r"expanded values in output\.grad"),
+    "a weight's summed in 16 bits": (
+        "add_norm",
+        {
+            "total += tl.sum(given * unit, 0)": "for row in range(64):\n            "
+            "term = tl.sum(tl.where(column[:, None] == row, given * unit, 0.0), 0)\n            "
+            "total = (total + term).to(tl.bfloat16).to(tl.float32)"
+        },
+        r"gain\.grad\[.*rows=\d\d+",
+    ),
+    "a mean of no targets": (
+        "mean_loss",
+        {"tl.where(counts, slope *": "(slope * counts *", "tl.load(count), 0.0)": "tl.load(count))"},
+        r"logits\.grad\[.*is nan, expected 0",
+    ),
+    "a mean over ignored targets too": ("mean_loss", {"/ tl.load(count)": "/ rows"}, r"logits\.grad\["),
+    "the residual's is dropped": ("add_norm", {" + tl.load(d_summed + at, inside, 0.0)": ""}, r"x\.grad\["),
+    "an absent one is read": (
+        "add_norm",
+        {"        ctx.save_for": "        ctx.set_materialize_grads(False)\n        ctx.save_for"},
+        "no gradient comes in for",
+    ),
+    "none for a frozen input's neighbour": (
+        "gate",
+        {"        return da, db": "        return (da, db) if ctx.needs_input_grad[0] else (None, None)"},
+        "only b requires grad",
+    ),
+    "what was saved is spent": (
+        "mean_loss",
+        {"        return out, None": "        count.data.zero_()\n        return out, None"},
+        "second backward",
+    ),
+    "saved in the class": (
+        "gate",
+        {"ctx.save_for_backward(a, b)": "Gate.kept = a, b", "ctx.saved_tensors": "Gate.kept"},
+        "another forward before its backward",
+    ),
+    "an overflow is hidden": (
+        "gate",
+        {"    s = tl.sigmoid(x)\n": "    s = tl.sigmoid(x)\n    g = tl.where(tl.abs(g) < float('inf'), g, 0.0)\n"},
+        r"nonfinite values in output\.grad",
+    ),
+    "by PyTorch's arithmetic": ("gate", {"return da, db": "return da * 1, db"}, "`mul` does arithmetic"),
+}
+
+
+def source(op, changes=()):
+    text = (CASES / op / "plain.py").read_text()
+    for old, new in dict(changes).items():
+        assert old in text, old
+        text = text.replace(old, new)
+    return candidate_from({"kernel.py": text})
+
+
+def judge(executor, op, candidate, **options):
+    return executor.evaluate(Job(op=op, candidate=candidate, seed=5, timeout=300, **options))
+
+
+@pytest.mark.parametrize("name", ["gate", "add_norm", "mean_loss"])
+def test_a_right_backward_passes(executor, name):
+    op = read_op(CASES / name).for_training
+    found = judge(executor, op, source(name), probe=True, contests=[Contest(point=op.spec.points[0])])
+    assert (found.status, found.weak_spec, found.errors.against) == ("passed", None, "float64"), found.reason
+    assert set(found.limits) <= {"int32"}, found.notes
+    for times in (each for timing in found.timings for each in (timing.candidate_times, timing.champion_times)):
+        assert 0 < times.training.forward < times.mean and times.training.peak_bytes and times.training.saved_bytes
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_wrong_backward_is_refused(executor, bug):
+    name, changes, reason = BUGS[bug]
+    found = judge(executor, read_op(CASES / name).for_training, source(name, changes))
+    assert found.rejected and re.search(reason, found.reason), found.reason
+
+
+def test_a_candidate_for_inference_answers_for_the_backward_that_it_brings(executor):
+    op = read_op(CASES / "gate")
+    right, wrong = (judge(executor, op, source("gate", each)) for each in ((), BUGS["a term is missing"][1]))
+    assert (right.status, right.limits, wrong.status) == ("passed", [], "wrong") and "a.grad" in wrong.reason
+
+
+def test_without_a_backward_it_serves_inference_only(executor):
+    """The copy gives the result a `grad_fn`, though no backward was written."""
+    bare = "out = a.clone()\n    forward[(triton.cdiv(len(a), 1024),)](a, b, out, len(a), BLOCK=1024)\n    return out"
+    op, candidate = read_op(CASES / "gate"), source("gate", {"return Gate.apply(a.contiguous(), b.contiguous())": bare})
+    found = judge(executor, op, candidate)
+    assert (found.status, found.limits) == ("passed", ["no_gradient"])
+    found = judge(executor, op.for_training, source("gate", {"(a.contiguous(), b.c": "(a.detach(), b.detach().c"}))
+    assert found.rejected and "torch.autograd.Function" in found.reason
+
+
+def test_a_backward_that_the_spec_does_not_ask_for_is_called_unused(executor):
+    op = read_op(CASES / "gate")
+    without = op.model_copy(update={"spec_text": op.spec_text.replace('gradients = ["a", "b"]', "")})
+    found = judge(executor, without, source("gate", BUGS["a term is missing"][1]))
+    assert found.status == "passed" and any("backward is unused" in note for note in found.notes)
+    assert without.hash == op.hash != op.for_training.hash
+
+
+def test_a_backward_may_hand_on_its_incoming_gradient(executor):
+    op = read_op(CASES / "gate").model_copy(update={"reference": "def run(a, b):\n    return a + b\n"})
+    changes = {"x * tl.sigmoid(x) * y": "x + y", "return da, db": "return given, given"}
+    assert (found := judge(executor, op.for_training, source("gate", changes))).status == "passed", found.reason
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"ctx.save_for_backward(a, b)": "ctx.kept = a, b", "ctx.saved_tensors": "ctx.kept"},
+        {"        return out\n": "        ctx.first = float(a[0])\n        return out\n"},
+    ],
+)
+def test_one_that_only_eager_calls_can_run_has_that_limit(executor, changes):
+    found = judge(executor, read_op(CASES / "gate").for_training, source("gate", changes), probe=True)
+    assert found.status == "passed" and "no_compile" in found.limits, found.reason
+
+
+@pytest.mark.gpu
+def test_a_backward_that_sums_with_atomics_is_nondeterministic(executor):
+    changes = {
+        "range(0, rows, 64)": "range(tl.program_id(0) * 64, rows, 64 * tl.num_programs(0))",
+        "tl.store(d_gain + column, total,": "tl.atomic_add(d_gain + column, total,",
+        "backward[(1,)]": "backward[(64,)]",
+        "torch.empty_like(gain)": "torch.zeros_like(gain)",
+    }
+    op = read_op(CASES / "add_norm")
+    op = op.model_copy(update={"spec_text": op.spec_text.replace("bfloat16", "float32")})
+    found = judge(executor, op, source("add_norm", changes), probe=True)
+    assert found.status == "passed" and "nondeterministic" in found.limits, found.reason
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('["logits"]', '["target"]', "needs floats"),
+        ('["logits"]', '["logit"]', "must name tensor arguments"),
+        ('"float32" }', '"float32", in_place = true }', "in_place"),
+        ("classes = 50", "classes = 50\n[[training.workloads]]\nrows = 8", "no value for the axis classes"),
+    ],
+)
+def test_gradients_that_can_not_be_are_refused(tmp_path, old, new, said):
+    (folder := tmp_path / "loss").mkdir()
+    (folder / "spec.toml").write_text((CASES / "mean_loss/spec.toml").read_text().replace(old, new))
+    (folder / "reference.py").write_text((CASES / "mean_loss/reference.py").read_text())
+    with pytest.raises(InputError, match=said):
+        read_op(folder)

@@ -1,0 +1,5 @@
+import torch
+
+
+def run(logits, target):
+    return torch.nn.functional.cross_entropy(logits, target)
