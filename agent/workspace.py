@@ -1,5 +1,6 @@
 """A workspace: its folders, its settings and its ops."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from agent.identity import RECORD, as_recorded
 from evaluator import (
+    TRAINING,
     Candidate,
     InputError,
     Objective,
@@ -53,6 +55,7 @@ class Settings(BaseModel):
     sweep: int = Field(default=8, ge=0)
     request: dict[str, Any] = {}
     objective: Objective = "gpu"
+    no_more_memory: bool = False  # a win for training may take no more memory than the champion
     target: str = Field(default="sm_90", pattern=r"^sm_\d{2,3}$")
     timeout: float = Field(default=60, gt=0, allow_inf_nan=False)
     memory_gb: float = Field(default=16, gt=0)
@@ -67,6 +70,14 @@ def present(folder: Path) -> list[str]:
 def text_of(path: Path) -> str | None:
     """For comparing a file with what was written there. None if there is no such file."""
     return path.read_text("utf-8", "replace") if path.is_file() else None
+
+
+def has_gradients(spec: Path) -> bool:
+    """A spec that can't be read has none. The commands that work on its op say what is wrong with it."""
+    with contextlib.suppress(InputError, ValueError, RecursionError):
+        text = read_text(spec, 10**6, "a spec")
+        return "gradients" in text and bool(tomllib.loads(text).get("gradients"))
+    return False
 
 
 def stock(folder: str) -> Path:
@@ -88,7 +99,16 @@ class Workspace:
     settings: Settings
 
     def op_names(self) -> list[str]:
-        return sorted(path.parent.name for path in self.root.glob("ops/*/spec.toml"))
+        """An op that has `gradients` comes with a second, for training."""
+        specs = {path.parent.name: path for path in self.root.glob("ops/*/spec.toml")}
+        return sorted({*specs, *(name + TRAINING for name, path in specs.items() if has_gradients(path))})
+
+    def folder_of(self, op: str) -> str:
+        """Its folder in ops/."""
+        return op if (self.root / "ops" / op / "spec.toml").exists() else op.removesuffix(TRAINING)
+
+    def start_folder(self, op: str) -> str:
+        return f"ops/{op}/start" if self.folder_of(op) == op else f"ops/{self.folder_of(op)}/start{TRAINING}"
 
     def recorded_ops(self) -> list[str]:
         return sorted(
@@ -106,18 +126,22 @@ class Workspace:
         return name
 
     def op(self, name: str) -> Op:
-        return as_recorded(self.root, read_op(self.root / "ops" / self.known(name)))
+        op = read_op(self.root / "ops" / self.folder_of(self.known(name)))
+        if op.spec.gradients and self.folder_of(twin := op.for_training.name) == twin:
+            raise InputError(f"ops/{twin} has the name that {op.name} needs for its `gradients`. Rename it")
+        return as_recorded(self.root, op if op.name == name else op.for_training)
 
     def starts(self, op: str) -> list[Candidate]:
-        """Each file or folder in ops/<op>/start/."""
-        paths = sorted(self.root.glob(f"ops/{op}/start/[!._]*"))
+        """Each file or folder in ops/<op>/start/, or for training in start_training/."""
+        paths = sorted(self.root.glob(f"{self.start_folder(op)}/[!._]*"))
         return [read_candidate(path) for path in paths if path.is_dir() or path.suffix == ".py"]
 
     def op_files(self, op: Op) -> list[str]:
         """The files that make up an op, by their paths in the workspace. Its spec and its reference come first."""
-        starts = [f"start/{name}" for name in present(self.root / "ops" / op.name / "start")]
+        folders = ("start", f"start{TRAINING}")
+        starts = [f"{each}/{name}" for each in folders for name in present(self.root / "ops" / op.folder / each)]
         names = ["spec.toml", "reference.py", "rivals.py", *(f"blobs/{name}" for name in op.blobs)]
-        return [f"ops/{op.name}/{name}" for name in [*names, *filter(is_source_name, starts)]]
+        return [f"ops/{op.folder}/{name}" for name in [*names, *filter(is_source_name, starts)]]
 
     def kernels(self, op: str) -> Path:
         return self.root / "kernels" / op

@@ -18,7 +18,7 @@ from evaluator import Edits, InputError, JudgeClient, Left, Op, Plan, Planned, P
 
 def readable_ops(workspace: Workspace) -> list[Op]:
     ops = []
-    for name in workspace.op_names():
+    for name in (name for name in workspace.op_names() if workspace.folder_of(name) == name):
         with contextlib.suppress(InputError):  # the commands that work on that op say what is wrong with it
             ops.append(workspace.op(name).model_copy(update={"blobs": {}}))
     return ops

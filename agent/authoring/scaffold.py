@@ -8,7 +8,7 @@ from agent.templating import render_template
 from agent.vcs.commit import Committer
 from agent.vcs.repo import enclosing_repo, new_repo, refuse_unless_at_rest, require_git
 from agent.workspace import present, stock, stock_kernels
-from evaluator import REQUIRES, InputError
+from evaluator import REQUIRES, TRAINING, InputError
 
 IGNORED = "__pycache__/\n*.egg-info/\n/build/\n/dist/\n.venv/\n"
 
@@ -25,10 +25,10 @@ def stock_files() -> dict[str, str]:
         archs = json.loads(table.read_bytes())["archs"]
         for kernel in (kernel for routes in archs.values() for kernel in routes["kernels"].values()):
             folder = table.parent / kernel["folder"]
+            op = table.parent.name
+            start = f"{op}/start" if f"ops/{op}/spec.toml" in files else f"{op.removesuffix(TRAINING)}/start{TRAINING}"
             for name in present(folder):
-                files[f"ops/{table.parent.name}/start/best_{kernel['iter']:02}/{name}"] = (folder / name).read_text(
-                    "utf-8"
-                )
+                files[f"ops/{start}/best_{kernel['iter']:02}/{name}"] = (folder / name).read_text("utf-8")
     return files
 
 

@@ -14,7 +14,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agent.commands.clients import FILES, Client, client_settings
-from agent.commands.shared import Aim, Card, Lang, OpName, Paths, Ray, evaluator_for, read_proposals, workspace_for
+from agent.commands.shared import (
+    Aim,
+    Card,
+    Lang,
+    NoMoreMemory,
+    OpName,
+    Paths,
+    Ray,
+    evaluator_for,
+    read_proposals,
+    workspace_for,
+)
 from agent.commands.terminal import Progress, show, tell
 from agent.history import logbook
 from agent.history.record import Iteration
@@ -71,12 +82,13 @@ def iterate(
     roofline: Enough = None,
     ray: Ray = None,
     gpu: Card = None,
+    no_more_memory: NoMoreMemory = False,
 ) -> None:
     """Propose, judge, log and promote. Run again, it goes on from the history."""
     from agent.loop.limits import Limits
     from agent.proposers.tuner import Tuner
 
-    workspace, broken = workspace_for(objective), dict[str, InputError]()
+    workspace, broken = workspace_for(objective, no_more_memory), dict[str, InputError]()
     ops = chosen_ops(workspace, op, every, broken)
     refuse_money_without_prices(workspace, money)
     with evaluator_for(workspace, op or "all ops", ray, gpu, every=True) as (executor, progress):
@@ -84,7 +96,9 @@ def iterate(
         campaigns = open_campaigns(workspace, ops, executor, progress, broken if every else None)
         limits, machine = Limits(iters, minutes, tokens, money, patience, roofline), executor.machine()
         language = lang and lang.value
-        search, done = run_search(campaigns, proposer, limits, parallel, progress, op, language=language, hint=hint)
+        search, done = run_search(
+            campaigns, proposer, limits, parallel, progress, op if len(ops) == 1 else None, language=language, hint=hint
+        )
     if isinstance(proposer, Tuner) and "nothing is left" in search.why:
         show("The tuner has nothing left to try. For new ideas set a model, or use `agent prompt` and `agent submit`.")
     for each in (campaign.op for campaign in campaigns):
@@ -134,6 +148,11 @@ def run_search(
     return search, done
 
 
+def with_training(workspace: Workspace, name: str) -> list[Op]:
+    op = workspace.op(name)
+    return [op, workspace.op(op.for_training.name)] if op.spec.gradients and not op.training else [op]
+
+
 def chosen_ops(
     workspace: Workspace, op: str | None, every: bool, broken: dict[str, InputError] | None = None
 ) -> list[Op]:
@@ -141,7 +160,7 @@ def chosen_ops(
     if (op is None) != every:
         raise InputError("give --op OP, or --all for every op")
     if op is not None:
-        return [workspace.op(op)]
+        return with_training(workspace, op)
     ops, broken = [], {} if broken is None else broken
     for name in workspace.op_names():
         try:
@@ -241,7 +260,8 @@ def closing(workspace: Workspace, op: Op, machine: Machine, done: list[Iteration
     if not machine.gpu and any(each.verdict == "UNTIMED" for each in done):
         return f"{text} The next `agent iterate` on a GPU times what is waiting."
     if champions := current_routes(workspace, op, machine.arch).kernels:
-        return f"{text} `from {workspace.settings.package}.{op.name} import {op.name}` runs {', '.join(champions)}."
+        runs = f"runs {', '.join(champions)}" + (" where a gradient is needed" if op.training else "")
+        return f"{text} `from {workspace.settings.package}.{op.folder} import {op.folder}` {runs}."
     return text
 
 
@@ -278,12 +298,14 @@ def submit(
     sweep: Annotated[bool, typer.Option("--sweep", help="Try its knobs, and judge the best configuration.")] = False,
     objective: Aim = None,
     again: Annotated[bool, typer.Option("--again", help="Evaluate it even if it has been seen.")] = False,
+    no_more_memory: NoMoreMemory = False,
 ) -> None:
     """Make an iteration of each path: judged, logged and promoted like any other."""
     from agent.loop.campaign import Campaign
+    from agent.loop.waiting import for_training
     from agent.proposers.tuner import grid
 
-    workspace = workspace_for(objective)
+    workspace = workspace_for(objective, no_more_memory)
     the_op, done = workspace.op(op), []
     with evaluator_for(workspace, op) as (executor, progress):
         proposals = read_proposals(paths, logbook.printable(author), the_op, executor)
@@ -292,9 +314,13 @@ def submit(
         for proposal in proposals:
             proposal.idea, proposal.again = logbook.printable(note or proposal.idea), again
             proposal.sweep = grid(proposal.candidate) if sweep and proposal.candidate else []
-            done.append(report(progress, campaign.answer(proposal, asked)))
+            done.append(report(progress, iteration := campaign.answer(proposal, asked)))
+            if iteration.evaluation and iteration.evaluation.has_backward and iteration.status == "passed":
+                training = Campaign(workspace, workspace.op(the_op.for_training.name), executor, progress)
+                done.append(report(progress, training.answer(for_training(iteration, campaign.history)), named=True))
         machine = executor.machine()
-    show(closing(workspace, the_op, machine, done))
+    for name in dict.fromkeys(each.op for each in done):
+        show(closing(workspace, workspace.op(name), machine, [each for each in done if each.op == name]))
     raise typer.Exit(int(any(each.verdict == "FAILED" for each in done)))
 
 

@@ -159,7 +159,12 @@ def export(
 
     workspace = find_workspace()
     files: dict[str, bytes] = {}
-    names = op or [name for name in workspace.op_names() if workspace.is_promoted(name)]
+    names = op or [
+        name for name in workspace.op_names() if workspace.is_promoted(name) and workspace.folder_of(name) == name
+    ]
+    if trained := [name for name in names if workspace.folder_of(workspace.known(name)) != name]:
+        base = workspace.folder_of(trained[0])
+        raise InputError(f"only `--format kernels` holds a backward, and there {trained[0]} goes with `--op {base}`")
     if form is Format.kernels:
         if iteration:
             raise InputError("a `kernels` repository holds the promoted kernels with their routes; leave out --iter")

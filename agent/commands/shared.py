@@ -33,6 +33,9 @@ Paths = Annotated[
 ]
 Ray = Annotated[str | None, typer.Option("--ray", help="Evaluate on a Ray cluster: its address, or `local`.")]
 Card = Annotated[str | None, typer.Option("--gpu", help="Use the cards with this in their name, where they differ.")]
+NoMoreMemory = Annotated[
+    bool, typer.Option("--no-more-memory", help="In training, a win may take no more memory than the champion.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="One JSON object a line.")]
 Replace = Annotated[bool, typer.Option("--replace", help="Overwrite files that differ.")]
 Lang = Annotated[Language | None, typer.Option("--lang", help="Keep to this language.", case_sensitive=False)]
@@ -58,9 +61,10 @@ def read_proposals(paths: list[Path], author: str, op: Op, executor: JudgeClient
     return proposals
 
 
-def workspace_for(objective: Objective | None) -> Workspace:
+def workspace_for(objective: Objective | None, no_more_memory: bool = False) -> Workspace:
     workspace = find_workspace()
-    chosen = {"objective": objective.value} if objective else {}
+    chosen: dict[str, object] = {"objective": objective.value} if objective else {}
+    chosen |= {"no_more_memory": True} if no_more_memory else {}
     return Workspace(workspace.root, workspace.settings.model_copy(update=chosen))
 
 

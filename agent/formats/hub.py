@@ -14,7 +14,7 @@ from agent.library.manifest import RUNTIME_FOLDER, RUNTIME_MANIFEST, edits, list
 from agent.library.routes import read_table
 from agent.templating import render_template
 from agent.workspace import Workspace, present
-from evaluator import REQUIRES, InputError, read_text
+from evaluator import REQUIRES, TRAINING, InputError, read_text
 
 VARIANT = "build/torch-cuda"  # nothing is compiled ahead of time, so one variant serves every release of torch
 METADATA = "metadata.json"
@@ -27,6 +27,8 @@ def repository(workspace: Workspace, ops: list[str]) -> Files:
     sources: dict[str, str] = {}
     for op in ops:
         sources |= {f"ops/{op}/{name}": text for name, text in op_package(workspace, op).items()}
+        if workspace.folder_of(trained := op + TRAINING) == op and workspace.is_promoted(trained):
+            sources |= {f"ops/{trained}/{name}": text for name, text in judged_files(workspace, trained).items()}
     for name in listed(workspace, RUNTIME_MANIFEST):
         sources[f"ops/_runtime/{name}"] = (workspace.root / RUNTIME_FOLDER / name).read_text("utf-8")
     layers = {op: layers_of(read_table(workspace, op)) for op in ops}
@@ -41,16 +43,20 @@ def repository(workspace: Workspace, ops: list[str]) -> Files:
     return {"README.md": card.encode()} | {f"{VARIANT}/{name}": data for name, data in package.items()}
 
 
+def judged_files(workspace: Workspace, op: str) -> dict[str, str]:
+    if found := edits(workspace, op):
+        raise InputError(f"{found[0]}, so it is not what was judged; see `agent verify --op {op}`")
+    names = [*listed(workspace, manifest_of(op)), "routes.json"]
+    return {name: (workspace.kernels(op) / name).read_text("utf-8") for name in names}
+
+
 def op_package(workspace: Workspace, op: str) -> dict[str, str]:
     """kernels/<op>/, with its custom op in the namespace of the loaded module, which is the export's id."""
     if not workspace.is_promoted(op):
         raise InputError(f"nothing of {op} is promoted yet; run `agent iterate --op {op}` on a GPU")
     if op in MODULES:
         raise InputError(f"a `kernels` repository has a module `{op}`, so no op can have that name. Choose with --op")
-    if found := edits(workspace, op):
-        raise InputError(f"{found[0]}, so it is not what was judged; see `agent verify --op {op}`")
-    names = [*listed(workspace, manifest_of(op)), "routes.json"]
-    files = {name: (workspace.kernels(op) / name).read_text("utf-8") for name in names}
+    files = judged_files(workspace, op)
     entry, renamed = NAMESPACE.subn('__name__.partition(".")[0]', files["__init__.py"])
     if not renamed or "runtime" not in read_table(workspace, op):
         raise InputError(f"an earlier release wrote kernels/{op}; `agent settle` writes it again")

@@ -14,6 +14,8 @@ GUARDS = {
     "int32": "runs the reference from 2**31 elements on",
     "no_graph": "runs the reference while a CUDA graph is captured",
     "nondeterministic": "runs the reference where deterministic algorithms are asked for",
+    "no_gradient": "runs it only where no gradient is needed",
+    "no_compile": "runs the reference under torch.compile where a gradient is needed",
 }
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from agent.history.record import Verdict
 from evaluator import BASELINE, MARGIN, Evaluation, Speedup, Status, Timing, geometric_mean, won
 
+SAME_MEMORY = 1.01  # the allocator rounds sizes up
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -25,20 +27,38 @@ class Decision:
         return list(dict.fromkeys(timing.champion for timing in self.timings))
 
 
-def contended(first: Evaluation) -> list[str]:
+def takes_more_memory(first: Evaluation) -> list[str]:
+    """The workloads at which its peak, or what it saves for the backward, is more than its champion's."""
+    pairs = ((each.workload, each.candidate_times.training, each.champion_times.training) for each in first.timings)
+    return [
+        workload
+        for workload, ours, theirs in pairs
+        if ours and theirs
+        if ours.peak_bytes > SAME_MEMORY * theirs.peak_bytes or ours.saved_bytes > SAME_MEMORY * theirs.saved_bytes
+    ]
+
+
+def contended(first: Evaluation, no_more_memory: bool = False) -> list[str]:
     """The workloads that are worth a second measurement."""
-    return [] if first.weak_spec else won(first.speedups)
+    barred = takes_more_memory(first) if no_more_memory else []
+    return [] if first.weak_spec else won({name: each for name, each in first.speedups.items() if name not in barred})
 
 
-def confirmed(first: Evaluation, second: Evaluation) -> list[str]:
+def confirmed(first: Evaluation, second: Evaluation, no_more_memory: bool = False) -> list[str]:
     """The first measurement chose the workloads, so only the second can say how much they gained."""
-    again = {name: speedup for name, speedup in second.speedups.items() if name in contended(first)}
+    again = {name: speedup for name, speedup in second.speedups.items() if name in contended(first, no_more_memory)}
     if first.timer != second.timer or not again or geometric_mean(list(again.values())).low <= MARGIN:
         return []
     return won(again)
 
 
-def decide(first: Evaluation, second: Evaluation | None = None, clearance: Evaluation | None = None) -> Decision:
+def decide(
+    first: Evaluation,
+    second: Evaluation | None = None,
+    clearance: Evaluation | None = None,
+    *,
+    no_more_memory: bool = False,
+) -> Decision:
     for evaluation in filter(None, [first, second, clearance]):
         if evaluation.status != "passed":
             return Decision("FAILED" if evaluation.rejected else "UNTIMED", evaluation.status, evaluation.reason)
@@ -46,7 +66,7 @@ def decide(first: Evaluation, second: Evaluation | None = None, clearance: Evalu
         how = f"Compiled for {first.machine.arch} and right in the interpreter on {first.errors.cases} cases"
         reason = f"{how}; there is no GPU to time it on." if not first.machine.gpu else "No workload fits this card."
         return Decision("UNTIMED", "passed", reason)
-    if second and clearance and (taken := confirmed(first, second)):
+    if second and clearance and (taken := confirmed(first, second, no_more_memory)):
         timings = [timing for timing in second.timings if timing.workload in taken]
         left = [timing for timing in first.timings if timing.workload not in taken]
         return Decision("WIN", "passed", promoted(taken, left), timings, taken)
@@ -55,7 +75,12 @@ def decide(first: Evaluation, second: Evaluation | None = None, clearance: Evalu
     if first.weak_spec:
         stays = f"Nothing is promoted under this spec: {first.weak_spec}. {stays}"
     elif second:
-        stays = f"A second measurement did not confirm its gain on {len(contended(first))} of the workloads. {stays}"
+        count = len(contended(first, no_more_memory))
+        stays = f"A second measurement did not confirm its gain on {count} of the workloads. {stays}"
+    if no_more_memory and (larger := takes_more_memory(first)):
+        stays = (
+            f"It takes more memory than the champion at {len(larger)} of the workloads, and so can't win those. {stays}"
+        )
     slower = geometric_mean(list(first.speedups.values())).high < 1 / MARGIN
     return Decision("LOST" if slower else "FLAT", "passed", stays, first.timings)
 

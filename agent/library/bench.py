@@ -48,7 +48,7 @@ class Bench(BaseModel):
 
 def library_rivals(workspace: Workspace, op: Op) -> dict[str, Candidate]:
     """Each function of ops/<op>/rivals.py imports a library and returns its kernel, or `prepare` and its kernel."""
-    path = workspace.root / "ops" / op.name / "rivals.py"
+    path = workspace.root / "ops" / op.folder / "rivals.py"
     text = read_text(path, 10**6, "a file of rivals") if path.exists() else ""
     try:
         names = [

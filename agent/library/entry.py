@@ -53,7 +53,9 @@ def entry_point(workspace: Workspace, op: Op) -> str:
         described.append(f"{name}: {text}.")
     summary = textwrap.fill(printable(" ".join(spec.description.split())), 112, subsequent_indent="    ")
     text = render_template(
-        "entry.py.j2",
+        "training_entry.py.j2" if op.training else "entry.py.j2",
+        base=op.folder,
+        trained=op.for_training.name if spec.gradients else None,
         op=op.name,
         package=workspace.settings.package,
         spec=spec,

@@ -5,7 +5,8 @@ from agent.history.routes import Kernel, Routes
 from agent.history.store import History
 from agent.judging.baselines import COMPILE
 from agent.library.entry import entry_point
-from agent.library.manifest import listed, manifest_of, sealed, written
+from agent.library.manifest import listed, manifest_of, refuse_to_overwrite_edits, sealed, written
+from agent.library.routes import all_routes
 from agent.library.runtime import runtime_files
 from agent.workspace import Workspace
 from evaluator import RUNTIME_VERSION, Candidate, Op
@@ -42,6 +43,7 @@ def render(
             for arch, routes in sorted(archs.items())
         },
     }
+    table |= {"gradients": op.spec.gradients} if op.training else {}
     return files | {"routes.json": sealed(table, files | entry)} | entry
 
 
@@ -81,4 +83,8 @@ def promotion(
     win: Iteration | None = None,
 ) -> dict[str, str | None]:
     """The change to the work tree that makes these the op's routes, on this release's runtime."""
-    return runtime_files(workspace, but=[op.name]) | op_files(workspace, op, archs, new, everything, win)
+    files = op_files(workspace, op, archs, new, everything, win)
+    if op.training:  # users call the op itself, whose entry point must exist and know of this one
+        refuse_to_overwrite_edits(workspace, op.folder)
+        files |= op_files(workspace, workspace.op(op.folder), all_routes(workspace, op.folder), {})
+    return runtime_files(workspace, but=[op.name, op.folder]) | files

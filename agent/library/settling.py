@@ -130,6 +130,8 @@ def rendered(workspace: Workspace) -> dict[str, str | None]:
             op = workspace.op(name)
             if is_in_conflict(workspace, name) or any(routes.spec_hash == op.hash for routes in archs.values()):
                 kernels[name] = op_files(workspace, op, archs, {}, everything=True)
+                if op.training and not History(workspace, op.folder).latest_routes():
+                    kernels[op.folder] = op_files(workspace, workspace.op(op.folder), {}, {}, everything=True)
     runtime = runtime_files(workspace, but=kernels) if kernels else {}
     return logs | runtime | {path: text for files in kernels.values() for path, text in files.items()}
 

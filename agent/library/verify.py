@@ -75,7 +75,7 @@ def verify_kernels(workspace: Workspace, op: Op, executor: Executor) -> Iterator
         status, reason, unguarded = str(found.status), found.reason, []
         if found.rejected:
             reason += "\n" + replay(op.name, f"candidates/{op.name}/{kernel.folder}", found.seed, sanitize=True)
-        elif unguarded := [limit for limit in found.limits if limit not in kernel.guards]:
+        elif unguarded := [limit for limit in found.limits if limit not in (*kernel.guards, "no_gradient")]:
             status, reason = (
                 "unguarded",
                 f"it now has limits that the entry point does not guard: {', '.join(unguarded)}",

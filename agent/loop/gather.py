@@ -44,6 +44,7 @@ def gather(workspace: Workspace, op: Op, history: History, machine: Machine, lan
         baselines=raced,
         generated=raced.generated if raced else history.whole(timed[0]).generated if timed else "",
         prompt_tokens=workspace.settings.prompt_tokens,
+        no_more_memory=workspace.settings.no_more_memory,
         demoted={folder for each in ours(verdict="DEMOTED") for folder in each.demoted},
     )
 

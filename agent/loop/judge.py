@@ -94,14 +94,14 @@ def judge(proposal: Proposal, jobs: Jobs, executor: Executor, say: Callable[[str
             tuned = executor.evaluate(jobs.first(frozen(candidate, best)))
             if tuned.status == "passed":  # a sweep checks little, and other knobs may be wrong on other sizes
                 candidate, first = frozen(candidate, best), tuned
-    evaluations = [first]
-    if workloads := contended(first):
+    evaluations, no_more_memory = [first], jobs.settings.no_more_memory
+    if workloads := contended(first, no_more_memory):
         say("confirming")
         evaluations.append(second := executor.evaluate(jobs.second(candidate, workloads)))
-        if confirmed(first, second):
+        if confirmed(first, second, no_more_memory):
             say("clearing for promotion")
             evaluations.append(executor.evaluate(jobs.clearance(candidate)))
-    return Judged(decide(*evaluations), candidate, evaluations, sweep)
+    return Judged(decide(*evaluations, no_more_memory=no_more_memory), candidate, evaluations, sweep)
 
 
 def read_counters(context: Context, jobs: Jobs, executor: Executor) -> tuple[Counters | None, str | None]:

@@ -66,4 +66,7 @@ def sweep_note(judged: Judged) -> str:
 def flags(judged: Judged) -> list[str]:
     if judged.first and judged.first.weak_spec and not judged.decision.timings:
         return [f"Nothing can be promoted under this spec: {judged.first.weak_spec}."]
-    return loses_in_eager(judged.decision.timings) if judged.decision.verdict == "WIN" else []
+    timings = judged.decision.timings
+    longest = sorted((each for each in timings if each.candidate_times.training), key=lambda each: each.floor)[-1:]
+    apart = [f"At {each.workload}: {each.candidate_times.apart}." for each in longest]
+    return apart + (loses_in_eager(timings) if judged.decision.verdict == "WIN" else [])

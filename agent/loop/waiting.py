@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from agent.history.lineage import heads
+from agent.history.record import Iteration
 from agent.history.store import History
 from agent.library.routes import all_routes
 from agent.prompt import context
@@ -43,6 +44,7 @@ def waiting(
         )
         for each in again
     ]
+    proposals += differentiable(workspace, op) if op.training else []
     judged = {each.source_hash for each in here if each.spec_hash == op.hash}
     if not any(each.spec_hash == op.hash and each.verdict == "WIN" for each in here):
         starts = [
@@ -56,6 +58,18 @@ def waiting(
         if each.candidate and each.candidate.hash not in judged:
             unjudged.setdefault(each.candidate.hash, each)
     return contenders(history, machine.arch) + list(unjudged.values())
+
+
+def differentiable(workspace: Workspace, op: Op) -> Iterator[Proposal]:
+    """The candidates for inference whose backward was right too."""
+    history = History(workspace, op.folder)
+    for each in history.where(status="passed", spec_hash=workspace.op(op.folder).hash):
+        if (whole := history.whole(each)).evaluation and whole.evaluation.has_backward:
+            yield for_training(whole, history)
+
+
+def for_training(iteration: Iteration, history: History) -> Proposal:
+    return Proposal(author=iteration.author, idea=iteration.idea, candidate=history.candidate(iteration))
 
 
 def champions_elsewhere(workspace: Workspace, op: Op, history: History, arch: str) -> Iterator[Proposal]:

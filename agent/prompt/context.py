@@ -40,6 +40,7 @@ class Context:
     busy: tuple[Direction, ...] = ()  # what has been asked for, and not yet judged
     prompt_tokens: int = 32_000
     demoted: set[str] = field(default_factory=set)  # the folders of wins that turned out wrong
+    no_more_memory: bool = False
 
     @cached_property
     def holes(self) -> list[str]:

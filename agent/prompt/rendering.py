@@ -78,6 +78,7 @@ def render_version(context: Context, folders: list[Path], most_tried: int, brief
         taught=taught(context.language, direction.language, brief, offered),
         allowed=[OFFERED[name].title for name in ([direction.language] if direction.language else offered)],
         objective=context.objective,
+        no_more_memory=context.no_more_memory,
         generated=context.generated if len(context.generated) < MOST_GENERATED else "",
         lessons=list(map(memory.lesson_line, context.lessons)),
         direction=direction,

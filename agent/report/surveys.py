@@ -51,5 +51,5 @@ def survey_page(survey: Survey) -> str:
         lines += (summary := holes(op.spec, survey.routes))
         left_open = bool(summary)
     if left_open:
-        lines.append(f"To have kernels written for such a size, add it as a workload in ops/{op.name}/spec.toml.")
+        lines.append(f"To have kernels written for such a size, add it as a workload in ops/{op.folder}/spec.toml.")
     return "\n".join(lines + [f"{each.status}: {op.name} {each.subject}: {each.reason}" for each in survey.faults])

@@ -72,6 +72,11 @@ def evaluation_lines(evaluation: Evaluation, baselines: dict[str, dict[str, Time
     if evaluation.weak_spec:
         lines.append(f"The spec is too weak: {evaluation.weak_spec}.")
     lines += notes + (timings_table(evaluation, baselines).splitlines() if evaluation.timed else [])
+    lines += [
+        f"{each.workload}: {each.candidate_times.apart}; {each.champion} {each.champion_times.apart}"
+        for each in evaluation.timings
+        if each.candidate_times.training
+    ]
     if packed := max((timing.prepared_bytes for timing in evaluation.timings), default=0):
         lines.append(f"packed weights take up to {packed / 1e6:.3g} MB at a workload, beside the weights themselves")
     lines += [survey_line(evaluation.surveyed)] if evaluation.surveyed else []
@@ -167,6 +172,12 @@ def bench_page(bench: Bench) -> str:
     rows.append(["host us, smallest size", "", *(f"{smallest.times[name].host:.1f}" for name in names), "", ""])
     lines = [f"{bench.op}: GPU microseconds by {bench.timer}; {machine_line(bench.machine)}"]
     lines.append(table(["workload", "route", *names, "over best rival", "of copy's rate"], rows, left=2))
+    lines += [
+        f"{row.workload}, {name}: {times.apart}"
+        for row in bench.rows
+        for name, times in row.times.items()
+        if times.training
+    ]
     if bench.weighted:
         lines.append(f"Weighted by calls: {bench.weighted:.2f}x the best rival.")
     return "\n".join(lines + [f"{name} is left out: {why}" for name, why in bench.absent.items()])
