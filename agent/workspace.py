@@ -107,9 +107,6 @@ class Workspace:
         """Its folder in ops/."""
         return op if (self.root / "ops" / op / "spec.toml").exists() else op.removesuffix(TRAINING)
 
-    def start_folder(self, op: str) -> str:
-        return f"ops/{op}/start" if self.folder_of(op) == op else f"ops/{self.folder_of(op)}/start{TRAINING}"
-
     def recorded_ops(self) -> list[str]:
         return sorted(
             path.name for path in self.root.glob("history/*/") if any(map(RECORD.fullmatch, os.listdir(path)))
@@ -132,9 +129,15 @@ class Workspace:
         return as_recorded(self.root, op if op.name == name else op.for_training)
 
     def starts(self, op: str) -> list[Candidate]:
-        """Each file or folder in ops/<op>/start/, or for training in start_training/."""
-        paths = sorted(self.root.glob(f"{self.start_folder(op)}/[!._]*"))
-        return [read_candidate(path) for path in paths if path.is_dir() or path.suffix == ".py"]
+        """Each file or folder in ops/<op>/start/. For training: those with a backward, and those in start_training/."""
+
+        def within(folder: str) -> list[Candidate]:
+            paths = sorted(self.root.glob(f"ops/{self.folder_of(op)}/{folder}/[!._]*"))
+            return [read_candidate(path) for path in paths if path.is_dir() or path.suffix == ".py"]
+
+        if self.folder_of(op) == op:
+            return within("start")
+        return [each for each in within("start") if each.mentions_backward] + within(f"start{TRAINING}")
 
     def op_files(self, op: Op) -> list[str]:
         """The files that make up an op, by their paths in the workspace. Its spec and its reference come first."""

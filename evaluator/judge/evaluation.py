@@ -26,7 +26,6 @@ from evaluator.spec.records import BASELINE, Compiled, Evaluation, Job
 SANITIZER_SECONDS = 300
 MOST_INTERPRETED_BYTES = 2**23  # of the smallest case
 DEPENDENT_LAUNCH = re.compile(r"\bdependent\b|pdl|programmatic", re.IGNORECASE)
-OWN_BACKWARD = re.compile(r"autograd\.Function|register_autograd|autograd import .*Function")
 
 
 def planned_cases(gpu: bool, job: Job) -> list[Case]:
@@ -212,7 +211,7 @@ class JobRun:
         if self.spec.gradients:
             self.has_backward = checks.has_backward()
             self.found["limits"] = [] if self.has_backward else ["no_gradient"]
-        elif any(map(OWN_BACKWARD.search, self.job.candidate.files.values())):
+        elif self.job.candidate.mentions_backward:
             self.found["notes"].append("its backward is unused and was not checked: the spec lists no `gradients`")
 
     def cases_behind_a_writer(self, planned: list[Case]) -> list[Case]:

@@ -98,7 +98,7 @@ def distinct(spec: Spec, name: str, point: Point, device: torch.device) -> torch
         drawn = (rising + torch.arange(count, device=device)).gather(1, order) + low
     else:
         drawn = torch.rand(rows, choices, device=device).argsort()[:, :count] + low
-    drawn = drawn.masked_fill(drawn >= high, [*spec.args[name].sentinels, low][0])
+    drawn = drawn.masked_fill(drawn >= high, [*spec.sentinels(name, point), low][0])
     return drawn.reshape(shape).to(getattr(torch, spec.dtype(name, point)))
 
 
@@ -127,7 +127,7 @@ def make(spec: Spec, maker: Maker, case: Case, seed: int, device: torch.device) 
         elif arg.range and kind in ("equal", "extreme"):
             tensor = with_integers(tensor, kind, *spec.range(name, point))
         elif arg.sentinels:
-            tensor = with_sentinels(tensor, arg.sentinels, SENTINELS[kind])
+            tensor = with_sentinels(tensor, spec.sentinels(name, point), SENTINELS[kind])
         elif kind != "plain":
             tensor = with_values(tensor, kind)
         strides = None if kind in LAYOUTS else spec.strides(name, point)

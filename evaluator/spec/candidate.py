@@ -19,6 +19,7 @@ MAX_CANDIDATE_FILES = 32
 SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".cc", ".cxx", ".h", ".hpp")
 NAMES_CUDA = re.compile(r"""["']([\w.-]+\.(?:cu|cuh|h|hpp))["']""")
 DEFINES_RUN = re.compile(r"^(def run\b|run *[=:]|from .* import .*\brun\b)", re.MULTILINE)
+OWN_BACKWARD = re.compile(r"autograd\.Function|register_autograd|autograd import .*Function")
 BINDS_UNSEEN = re.compile(r"import\s*\*|\b(globals|locals|vars|exec|setattr|__getattr__|__dict__|sys\.modules)\b")
 
 
@@ -45,6 +46,10 @@ class Candidate(BaseModel):
     @property
     def language(self) -> str:
         return self.form.name
+
+    @property
+    def mentions_backward(self) -> bool:
+        return any(map(OWN_BACKWARD.search, self.files.values()))
 
     def missing_entry(self, args: list[str]) -> str | None:
         """What to do, if it surely lacks the function to call. In any doubt it is for its build to find out."""

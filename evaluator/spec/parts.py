@@ -57,7 +57,7 @@ class Arg(Strict):
     range: tuple[StrictInt | str, StrictInt | str] | None = None
     optional: bool = False
     distinct: bool | Literal["rows"] = False
-    sentinels: list[StrictInt] = []
+    sentinels: list[StrictInt | Name] = []  # a name is an integer scalar's
 
     type: Literal["int", "float", "bool", "str"] | None = None
     values: list[bool | int | float | Annotated[str, Field(max_length=200)]] = []

@@ -227,6 +227,9 @@ class Spec(Strict):
         low, high = (value(bound, self.names(point)) for bound in self.args[tensor].range or (0, 2))
         return low, max(high, low + 1)
 
+    def sentinels(self, tensor: str, point: Point) -> list[int]:
+        return [value(each, self.names(point)) for each in self.args[tensor].sentinels]
+
     def distinct_count(self, tensor: str, point: Point) -> int:
         """How many of its elements must differ from each other."""
         shape = self.shape(tensor, point)
@@ -319,7 +322,11 @@ class Spec(Strict):
                 raise ValueError(f"args.{name}: {error}, or a name from [dtypes]") from None
             if arg.range and all("float" in dtype for dtype in dtypes):
                 raise ValueError(f"args.{name}: `range` is for integers; build bounded floats in `inputs`")
-            if any(item < 0 for item in arg.sentinels) and {"uint8", "bool"} & set(dtypes):
+            if strays := [
+                each for each in arg.sentinels if isinstance(each, str) and self.scalars.get(each, arg).type != "int"
+            ]:
+                raise ValueError(f"args.{name}: the sentinel {strays[0]!r} is no integer scalar")
+            if any(isinstance(item, str) or item < 0 for item in arg.sentinels) and {"uint8", "bool"} & set(dtypes):
                 raise ValueError(f"args.{name}: its dtype can't hold a negative sentinel")
 
     def check_gradients(self) -> None:

@@ -12,3 +12,9 @@ def max_autotune() -> Callable:
         return torch.nn.functional.silu(x @ gate.T) * (x @ up.T)
 
     return torch.compile(run, dynamic=False, mode="max-autotune-no-cudagraphs")
+
+
+def liger() -> Callable:
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    return lambda x, gate, up: LigerSiLUMulFunction.apply(x @ gate.T, x @ up.T)
