@@ -9,7 +9,7 @@ from evaluator.executors.choose import local_cards, on_ray
 from evaluator.executors.local import LocalExecutor, detect_machine, needed_variables
 from evaluator.executors.troubles import why_no_gpu
 from evaluator.languages import LANGUAGES, OFFERED
-from evaluator.models.records import Edits, GraphTrial, Left, Plan, Planned, PlanOrder, Trial, TrialOrder
+from evaluator.models.records import Edits, GraphTrial, Left, OptimizerTime, Plan, Planned, PlanOrder, Trial, TrialOrder
 from evaluator.profiling.report import Profile, Row
 from evaluator.runtime import REQUIRES
 from evaluator.runtime import VERSION as RUNTIME_VERSION
@@ -91,6 +91,7 @@ __all__ = [
     "MachineError",
     "Objective",
     "Op",
+    "OptimizerTime",
     "Plan",
     "PlanOrder",
     "Planned",

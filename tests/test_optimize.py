@@ -1,5 +1,6 @@
 """`agent optimize`: its plans of transformers' models, the search, and the whole step's verdict."""
 
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -94,6 +95,27 @@ def test_generate_is_planned_with_the_stock_ops_or_without(workspace, warm_agent
     for op in ("norm_qkv", "attention_decode", "linear_residual", "norm_swiglu", "norm_linear"):
         assert stock[op]["operations"] in own.values(), op
     assert {"rsqrt", "cat", "index_copy_"} <= set(own["qwen3_rope"])
+
+
+@pytest.mark.no_gpu
+def test_a_training_script_gets_ops_with_gradients(workspace, warm_agent):
+    said = warm_agent(workspace.root, "optimize", SERVE, "llama", "train", "--plan").stdout
+    wanted = {"attention_prefill", "gemm_swiglu", "linear_loss", "qk_rope", "residual_norm", "step_projections"}
+    assert wanted <= set(re.findall(r"(?m)^(\w+)_training ", said)), said
+    assert re.search(r"The optimizer takes [\d.]+ ms a step, \d+% of", said)
+    projections = workspace.op("step_projections_training").spec
+    assert projections.gradients == list(projections.args)
+
+
+@pytest.mark.no_gpu
+def test_a_training_step_is_timed_and_compared_with_its_backward(workspace):
+    loop = "optimizer = torch.optim.SGD(model.parameters(), 0.1)\nfor _ in range(2):\n"
+    loop += "    model(torch.randn(40, 32)).square().sum().backward()\n    optimizer.step()\n"
+    script = write(workspace.root / "train.py", SMALL.partition("with torch.no_grad")[0] + loop)
+    record = try_steps(workspace, Script(script, []), TrialOrder(library=str(workspace.root / "kernels")), print)
+    (graph,) = record.graphs
+    assert graph.trains and 0 < graph.compiled.error < 1e-4 and record.optimizer.steps == 2
+    assert "forward and backward" in (page := outcome_page(workspace, record)) and "The optimizer takes" in page
 
 
 @pytest.mark.no_gpu

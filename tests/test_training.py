@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from scripted_executor import ScriptedExecutor, costing
-from workspaces import ROOT, campaign, commit_all, environment, git, logged, write
+from workspaces import ROOT, campaign, commit_all, environment, git, logged, make_workspace, write
 
 from agent.authoring.scaffold import init
 from agent.judging.decide import contended, decide
@@ -47,7 +47,8 @@ def run_in(workspace, *args, **env):
 def test_promoted_ops_train(workspace, device):
     for op in ("gate", "add_norm", "mean_loss"):
         promote(workspace, op)
-    shutil.copy(Path(__file__).with_name("training_calls.py"), workspace.root)
+    for name in ("training_calls.py", "training_launches.py"):
+        shutil.copy(Path(__file__).with_name(name), workspace.root)
     run_in(workspace, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "training_calls.py", DEVICE=device)
     run_in(
         workspace,
@@ -58,6 +59,27 @@ def test_promoted_ops_train(workspace, device):
         ROOT / "pyproject.toml",
         *workspace.root.glob("kernels/*/__init__.py"),
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_backend_trains_whole_models(tmp_path, device):
+    workspace = make_workspace(tmp_path / "acme")
+    for op in (name for name in workspace.op_names() if name.endswith("_training")):
+        start = ([each for each in workspace.starts(op) if each.language == "triton"] or [kernel("gate")])[-1]
+        costed = candidate_from(start.files | {start.main: costing(start.files[start.main], 5)})
+        assert campaign(workspace, op).run(Proposal(author="test", candidate=costed)).verdict == "WIN"
+    for name in ("training_models.py", "training_launches.py", "tiny_models.py"):
+        shutil.copy(Path(__file__).with_name(name), workspace.root)
+    run_in(workspace, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "training_models.py", DEVICE=device)
+
+
+def test_add_infers_gradients_from_the_examples(workspace, warm_agent):
+    write(workspace.root / "mine.py", "def scaled(x, gain, shift):\n    return x * gain + shift\n")
+    example = (
+        "torch.randn(4, 8, requires_grad=True).half(), torch.nn.Parameter(torch.ones(8).half()), torch.ones(8).half()"
+    )
+    warm_agent(workspace.root, "add", "mine.py::scaled", "--example", example)
+    assert workspace.op("scaled_training").spec.gradients == ["x", "gain"]
 
 
 def test_a_candidate_with_a_backward_is_logged_for_both(workspace, warm_agent):

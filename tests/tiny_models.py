@@ -47,6 +47,13 @@ def inputs(name, batch=3, length=20, device="cpu"):
     return torch.randint(1, VOCABULARY, (batch, length), generator=generator).to(device)
 
 
+def loss(model, given):
+    """Without the logits, which a step that returned them would have to hold."""
+    if given.is_floating_point():
+        return model(given, labels=torch.arange(len(given), device=given.device)).loss
+    return model(given, labels=given, use_cache=False).loss
+
+
 def filled_cache(model, tokens, slots=48):
     cache = transformers.StaticCache(model.config, max_cache_len=slots)
     model(tokens, past_key_values=cache)

@@ -1,7 +1,5 @@
 """Promoted ops in training, as their users call them. test_training.py runs this in a workspace of its making."""
 
-import os
-
 import pytest
 import torch
 from kernels.add_norm import add_norm
@@ -11,18 +9,7 @@ from kernels.gate.reference import run as gate_reference
 from kernels.mean_loss import mean_loss
 from kernels.mean_loss.reference import run as mean_loss_reference
 from torch.utils.checkpoint import checkpoint
-
-from evaluator.runner import interpreter
-from kernels._runtime import dispatch
-
-DEVICE, LAUNCHES = os.environ["DEVICE"], []
-if DEVICE == "cpu":
-    dispatch.architecture = lambda device: "sm_90"
-    interpreter.install(lambda kernel: LAUNCHES.append(kernel.__name__))
-else:
-    from triton import knobs
-
-    knobs.runtime.launch_enter_hook.add(lambda launch: LAUNCHES.append(launch.get()["name"]))
+from training_launches import DEVICE, LAUNCHES
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ class Inferred:
     constants: dict[str, str] = field(default_factory=dict)
     returns: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    gradients: list[str] = field(default_factory=list)
 
 
 def agreed(calls: list[Any], what: str, get: Callable[[Any], Any]) -> Any:
@@ -66,6 +67,12 @@ def infer(calls: list[CallInfo]) -> Inferred:
     several = returned.count(None) > 1
     found.returns = [name or f"output{at if several else ''}" for at, name in enumerate(returned)]
     found.returns = [name + ("_" if name in names and name not in returned else "") for name in found.returns]
+    found.gradients = [name for name, column in tensors.items() if any(arg.requires_grad for arg in column)]
+    if found.gradients and any(arg.get("in_place") for arg in found.args.values()):
+        found.gradients = []
+        found.notes.append("It writes in place, so it gets no `gradients`, and the reference will serve in training.")
+    elif found.gradients:
+        found.notes.append("Its examples require grad, so it has `gradients`, and a second search for training.")
     if not found.axes:
         found.notes.append("No size varies across the examples, so kernels will serve these shapes only.")
     if any(call.reads_values for call in calls):
@@ -216,6 +223,7 @@ def spec_of(found: Inferred, description: str, examples: int, step: int = 1) -> 
     return {
         "description": description,
         "returns": None if found.returns == ["output"] else found.returns,
+        "gradients": found.gradients or None,
         "axes": {name: {"min": 1} | ({"multiple_of": n} if n > 1 else {}) for name, n in multiples.items()},
         "dtypes": {name: list(dict.fromkeys(dtypes)) for name, dtypes in found.dtypes.items()},
         "args": copy.deepcopy(found.args),

@@ -13,12 +13,12 @@ from agent.vcs.commit import Committer
 from agent.vcs.journal import write_whole
 from agent.vcs.repo import uncommitted
 from agent.workspace import Workspace
-from evaluator import Edits, InputError, JudgeClient, Left, Op, Plan, Planned, PlanOrder, Point
+from evaluator import TRAINING, Edits, InputError, JudgeClient, Left, Op, Plan, Planned, PlanOrder, Point
 
 
 def readable_ops(workspace: Workspace) -> list[Op]:
     ops = []
-    for name in (name for name in workspace.op_names() if workspace.folder_of(name) == name):
+    for name in workspace.op_names():
         with contextlib.suppress(InputError):  # the commands that work on that op say what is wrong with it
             ops.append(workspace.op(name).model_copy(update={"blobs": {}}))
     return ops
@@ -39,8 +39,9 @@ def write_ops(workspace: Workspace, plan: Plan, executor: JudgeClient, say: Call
     """A new op that fails its spec's test is not written, and leaves the plan."""
     for planned in [each for each in plan.ops if each.spec and each.reference]:
         say(f"testing {planned.op}")
+        folder = planned.op.removesuffix(TRAINING) if "gradients" in (planned.spec or {}) else planned.op
         try:
-            added = tested(Draft(planned.op, dict(planned.spec or {}), planned.reference or ""), executor)
+            added = tested(Draft(folder, dict(planned.spec or {}), planned.reference or ""), executor)
             problem = added.problem or (added.test and added.test.weak_spec)
         except InputError as error:
             problem = str(error)
@@ -49,7 +50,7 @@ def write_ops(workspace: Workspace, plan: Plan, executor: JudgeClient, say: Call
             why = f"as an op it fails its spec's test: {problem.splitlines()[0]}"
             plan.left.append(Left(operations=planned.operations, places=planned.places, reason=why))
         else:
-            write(added.op, workspace.root / "ops" / planned.op)
+            write(added.op, workspace.root / "ops" / folder)
 
 
 def points_of(op: Op, planned: Planned) -> list[Point]:
@@ -86,9 +87,10 @@ def adopt_sizes(workspace: Workspace, planned: Planned) -> None:
     if not new or History(workspace, op.name).entries():
         return
     document = tomlkit.parse(op.spec_text)
-    for workload in new:
-        document["workloads"].append({name: inline(item) for name, item in workload.items()})
-    committer, name = Committer(workspace.root), f"ops/{op.name}/spec.toml"
+    table = document.setdefault("training", tomlkit.table(is_super_table=True)) if op.training else document
+    for workload in new if "workloads" in table else [*op.spec.workloads, *new]:
+        table.setdefault("workloads", tomlkit.aot()).append({name: inline(item) for name, item in workload.items()})
+    committer, name = Committer(workspace.root), f"ops/{op.folder}/spec.toml"
     with committer.locked():
         if uncommitted(committer.repo, workspace.root, [name]):
             write_whole(workspace.root / name, document.as_string(), committer.state)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from agent.history.store import read_stored
 from agent.workspace import Workspace
-from evaluator import GraphTrial, Machine
+from evaluator import GraphTrial, Machine, OptimizerTime
 
 FORMAT = 1
 FOLDER = "history/_steps"  # no op's name begins with an underscore
@@ -33,6 +33,7 @@ class StepRecord(BaseModel):
     graphs: list[GraphTrial]
     left_out: list[LeftOut] = []
     misses: list[str] = []
+    optimizer: OptimizerTime | None = None
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ from agent.history.logbook import counted
 from agent.history.steps import StepRecord
 from agent.report.tables import table
 from agent.workspace import Workspace
-from evaluator import GraphTrial, Plan, read_text
+from evaluator import TRAINING, GraphTrial, OptimizerTime, Plan, read_text
 
 HOST_BOUND = 0.9  # of a call's time
 WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
@@ -40,7 +40,18 @@ def plan_page(plan: Plan) -> str:
         f"Left to Inductor: {briefly(each.operations)}, at {counted(each.places, 'place')}: {each.reason}."
         for each in plan.left
     ]
+    if plan.optimizer:
+        share = plan.optimizer.eager_share
+        lines.append(optimizer_line(plan.optimizer, f", {share:.0%} of the eager script's time" if share else ""))
+    elif any(each.op.endswith(TRAINING) for each in plan.ops):
+        lines.append(
+            "These are ops for training. If the script needs no gradient, run its model under torch.no_grad()."
+        )
     return "\n".join(lines)
+
+
+def optimizer_line(optimizer: OptimizerTime, share: str) -> str:
+    return f"The optimizer takes {optimizer.microseconds / 1000:.3f} ms a step{share}. No op replaces it."
 
 
 def error_text(error: float | None) -> str:
@@ -58,8 +69,9 @@ def host_lines(graph: GraphTrial) -> list[str]:
 
 def graph_lines(graph: GraphTrial) -> list[str]:
     ours, theirs = graph.optimized, graph.compiled
-    head = f"{graph.step} on {graph.inputs or 'no tensor'}, {counted(graph.calls, 'call')}: "
-    if not graph.places:
+    head = f"{graph.step} on {graph.inputs or 'no tensor'}, {counted(graph.calls, 'call')}"
+    head += ", forward and backward: " if graph.trains else ": "
+    if not theirs.speedup:
         return [f"{head}{theirs.microseconds / 1000:.3f} ms, and no op is put in.", *host_lines(graph)]
     return [
         f"{head}{ours.microseconds / 1000:.3f} ms for {theirs.microseconds / 1000:.3f}, {theirs.speedup}. "
@@ -84,10 +96,14 @@ def line_to_add(workspace: Workspace, record: StepRecord) -> list[str]:
 
 def outcome_page(workspace: Workspace, record: StepRecord) -> str:
     if not record.graphs:
-        return "Every step of the script needs gradients, so no op can be put in. Run the model under torch.no_grad()."
+        return "No graph of the script could be traced, so no op can be put in."
     lines = [line for graph in record.graphs for line in graph_lines(graph)]
     lines += dict.fromkeys(f"Left out: {each.op}, since {each.reason}." for each in record.left_out)
-    if not any(graph.places for graph in record.graphs):
+    if record.optimizer:
+        spent = record.optimizer.steps * record.optimizer.microseconds
+        share = f", {spent / (spent + record.optimized):.0%} of it and these graphs together"
+        lines.append(optimizer_line(record.optimizer, share))
+    if not any(graph.compiled.speedup for graph in record.graphs):
         return "\n".join(
             [*lines, *(f"  {each}" for each in record.misses), "Nothing is gained over torch.compile yet."]
         )

@@ -19,8 +19,10 @@ def observe(examples: Examples) -> Observation:
     scope: dict[str, Any] = {"__name__": "examples", "torch": torch}
     try:
         exec(compile(examples.source, examples.path, "exec"), scope)
-        given = [eval(f"(lambda *args, **named: (args, named))({text})", scope) for text in examples.arguments]
-        for example in [] if given else scope["examples"]():
+        with torch.enable_grad():  # a cast of a tensor that requires grad must require it too
+            given = [eval(f"(lambda *args, **named: (args, named))({text})", scope) for text in examples.arguments]
+            listed = [] if given else [*scope["examples"]()]
+        for example in listed:
             named = isinstance(example, dict)
             given.append(((), example) if named else (example if isinstance(example, tuple | list) else [example], {}))
         function = scope[examples.function]
@@ -47,7 +49,15 @@ def seen(name: str, given: Any, written: bool) -> ArgInfo:
         bounds = (int(given.min()), int(given.max())) if whole else None
         dtype = str(given.dtype).removeprefix("torch.")
         strides = None if given.is_contiguous() else list(given.stride())
-        return ArgInfo(name=name, shape=list(given.shape), dtype=dtype, bounds=bounds, written=written, strides=strides)
+        return ArgInfo(
+            name=name,
+            shape=list(given.shape),
+            dtype=dtype,
+            bounds=bounds,
+            written=written,
+            strides=strides,
+            requires_grad=given.requires_grad,
+        )
     if type(given) in (int, float, bool):
         return ArgInfo(name=name, number=given)
     parts = given if isinstance(given, tuple | list) else [given]

@@ -1,5 +1,6 @@
 """A script's graphs, with the sizes at which each was called."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from torch import fx
 
 from evaluator.models.costs import Sizes
 from evaluator.models.script import Step, run_script
-from evaluator.runtime.graphs import EXAMPLE, GraphTrace, Untraceable
+from evaluator.runtime.graphs import EXAMPLE, GraphTrace, traces_of
+from evaluator.runtime.masks import drop_causal_masks
 from evaluator.runtime.views import plain
 
 
@@ -36,15 +38,14 @@ def capture(argv: list[str]) -> list[Captured]:
     graphs: list[Captured] = []
 
     def backend(step: Step, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        try:
-            graphs.append(graph := Captured(step.name, GraphTrace(module.graph)))
-        except Untraceable:
-            return module.forward
+        drop_causal_masks(planned := copy.deepcopy(module), at_hints=True)
+        calls = Counter[tuple[tuple[Any, int], ...]]()
+        graphs.extend(Captured(step.name, trace, calls) for _, trace in traces_of(planned))
         examples = [node.meta.get(EXAMPLE) for node in module.graph.find_nodes(op="placeholder")]
         symbols = {at: plain(each) for at, each in enumerate(examples) if isinstance(each, torch.SymInt)}
 
         def counted(*args: Any) -> Any:
-            graph.calls[tuple((symbol, args[at]) for at, symbol in symbols.items() if not isinstance(symbol, int))] += 1
+            calls[tuple((symbol, args[at]) for at, symbol in symbols.items() if not isinstance(symbol, int))] += 1
             return module.forward(*args)
 
         return counted

@@ -16,6 +16,7 @@ from evaluator.spec.records import LAUNCH_MICROSECONDS
 BYTES, OPERATIONS = 3e6, 7.5e8  # a microsecond
 LIBRARY_SHARE = {ATTENTION: 0.5, "_grouped_mm": 0.6}  # of those rates, where a library falls well short of them
 SLOW_LAUNCHES = {"sort": 10, "topk": 10, "histc": 3}  # what PyTorch's own kernels for these take, in launches
+IN_TRAINING = 3  # a backward costs about two forwards
 
 Sizes = Callable[[Size], int]
 

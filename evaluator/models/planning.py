@@ -14,6 +14,7 @@ import torch
 from evaluator.models import costs
 from evaluator.models.capture import Captured, capture
 from evaluator.models.cutting import place_of
+from evaluator.models.optimizers import OptimizerClock
 from evaluator.models.records import Left, Plan, Planned, PlanOrder
 from evaluator.models.regions import LOOKUPS, Cutter, Region, components, obstacle
 from evaluator.models.writing import Writer
@@ -25,7 +26,7 @@ from evaluator.runtime.rewriting import layout
 from evaluator.runtime.views import plain
 from evaluator.shared.reference import Reference
 from evaluator.spec.errors import InputError
-from evaluator.spec.op import Op
+from evaluator.spec.op import TRAINING, Op
 from evaluator.spec.schema import Spec
 
 MOST_WORKLOADS = 4
@@ -41,7 +42,8 @@ class Entry:
 
 
 def sought_of(op: Op) -> Sought:
-    return Sought(op.name, op.spec.signature, Reference(op, torch.device("cpu")).module.run, op.spec.points)
+    reference = Reference(op, torch.device("cpu")).module.run
+    return Sought(op.name, op.spec.signature, reference, op.spec.points, op.spec.gradients if op.training else ())
 
 
 def feeders(calls: list[Call]) -> set[Call]:
@@ -139,7 +141,8 @@ class Planner:
         reference, spec, strides = writer.reference(), writer.spec(), writer.strides()
         stem = f"{model_name(graph.step)}_{region.kind}"
         names = (stem + f"_{at}" * (at > 1) for at in itertools.count(1))
-        name = next(each for each in names if each not in self.entries and each not in self.order.taken)
+        taken = {*self.entries, *self.order.taken}
+        name = next(each for each in names if not taken & {each, each + TRAINING}) + TRAINING * ("gradients" in spec)
         size = graph.sizes()[0][0]
         workload = {axis: size(each) for each, axis in writer.axes.items()} | ({"strides": strides} if strides else {})
         try:
@@ -147,7 +150,7 @@ class Planner:
         except ValueError:
             raise Misfit("a spec can't describe its tensors") from None
         exec(reference, scope := {})  # type: ignore[var-annotated]
-        sought = Sought(name, checked.signature, scope["run"], checked.points)
+        sought = Sought(name, checked.signature, scope["run"], checked.points, checked.gradients)
         if not (match := self.found_at(graph, region, sought)):
             raise Misfit("its calls could not be written as a reference that matches them")
         about = f"{region.kind.replace('_', ' ').capitalize()} in {graph.step}."
@@ -211,9 +214,9 @@ class Planner:
         workloads, spent, reach = dict[str, dict[str, Any]](), 0.0, 0.0
         for graph, match in places:
             for size, count in graph.sizes():
-                workload = workload_of(match, size)
-                spent += count * (each := costs.under_inductor(match.place, size))
-                reach += count * costs.within_reach(match.place, size)
+                workload, passes = workload_of(match, size), costs.IN_TRAINING if match.place.trains else 1
+                spent += count * (each := passes * costs.under_inductor(match.place, size))
+                reach += count * passes * costs.within_reach(match.place, size)
                 weights[key := str(workload)] += count * each
                 workloads.setdefault(key, workload | {"calls": 0})["calls"] += count
         keys = sorted(weights, key=lambda key: -weights[key])[:MOST_WORKLOADS]
@@ -250,5 +253,8 @@ def workload_of(match: Match, size: costs.Sizes) -> dict[str, Any]:
 def main() -> None:
     order, out, *argv = sys.argv[1:]
     given, target = PlanOrder.model_validate_json(Path(order).read_bytes()), Path(out).absolute()
-    graphs = capture(argv)
-    target.write_text(Planner(graphs, given).plan().model_dump_json(), "utf-8")
+    with (clock := OptimizerClock()).running():
+        graphs = capture(argv)
+    plan = Planner(graphs, given).plan()
+    plan.optimizer = clock.found
+    target.write_text(plan.model_dump_json(), "utf-8")

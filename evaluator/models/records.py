@@ -54,6 +54,14 @@ class Left(BaseModel):
     reason: str
 
 
+class OptimizerTime(BaseModel):
+    """What a script's optimizer takes."""
+
+    steps: int
+    microseconds: float  # a step
+    eager_share: float | None  # of the script's time from its first step on
+
+
 class Plan(BaseModel):
     """A script's regions, the largest gain first."""
 
@@ -61,6 +69,7 @@ class Plan(BaseModel):
     ops: list[Planned]
     left: list[Left]
     problems: list[str] = []  # with the user's edits
+    optimizer: OptimizerTime | None = None
 
 
 class TrialOrder(BaseModel):
@@ -94,6 +103,7 @@ class GraphTrial(BaseModel):
     compiled: Variant
     optimized: Variant
     without: dict[str, Variant]
+    trains: bool = False  # the times are of its forward and backward, and the errors of its gradients too
     host_share: float | None = None  # on a GPU: of a call's time with its ops, the part before the call returns
 
 
@@ -104,3 +114,4 @@ class Trial(BaseModel):
     graphs: list[GraphTrial]
     misses: list[str] = []  # why promoted ops that nearly match are not put in
     dropped: dict[str, str] = {}  # the promotions of the ops that the order leaves out everywhere
+    optimizer: OptimizerTime | None = None

@@ -41,8 +41,6 @@ def obstacle(call: Call) -> str | None:
         return "it draws random numbers"
     if call.function.namespace != "aten":
         return "it is another library's operator"
-    if any(each.example.requires_grad for each in call.results):
-        return "it needs a gradient"
     return None
 
 

@@ -18,13 +18,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from evaluator.judge.node import describe
+from evaluator.models.optimizers import OptimizerClock, synchronize
 from evaluator.models.records import GraphTrial, Trial, TrialOrder, Variant
 from evaluator.models.script import Step, run_script
 from evaluator.runtime.backend import ALWAYS, WITHOUT, inductor, put_in
 from evaluator.runtime.choosing import graph_key
 from evaluator.runtime.dataflow import memory_of
-from evaluator.runtime.graphs import EXAMPLE, GraphTrace, Untraceable
+from evaluator.runtime.graphs import EXAMPLE, needs_gradient, traces_of
 from evaluator.runtime.installed import Installed, installed
+from evaluator.runtime.masks import drop_causal_masks
 from evaluator.runtime.tracing import tensors_in
 from evaluator.spec.stats import speedup, trimmed_mean
 
@@ -72,16 +74,23 @@ class Tried:
     places: Counter[str]
     seals: dict[str, str]
     written: list[int]  # of its inputs
+    trains: bool
     calls: int = 0
     args: tuple[Any, ...] = ()
     before: dict[int, torch.Tensor] = field(default_factory=dict)
     modes: Callable[[], Any] = contextlib.nullcontext
+    incoming: list[torch.Tensor] = field(default_factory=list)
 
     def __call__(self, *args: Any) -> Any:
         if not self.calls:
-            self.args, self.before, self.modes = args, {at: args[at].clone() for at in self.written}, present_modes()
+            self.args, self.before = tuple(map(as_leaf, args)), {at: args[at].clone() for at in self.written}
+            self.modes = present_modes()
         self.calls += 1
         return self.eager(*args)
+
+    @property
+    def on_gpu(self) -> bool:
+        return any(each.is_cuda for each in tensors_in(self.args))
 
     def set_back(self, most: float) -> None:
         if kept := [at for at, tensor in self.before.items() if tensor.numel() <= most]:
@@ -90,7 +99,20 @@ class Tried:
     def call(self, name: str, most: float = SMALL) -> Any:
         self.set_back(most)
         torch.compiler.cudagraph_mark_step_begin()
-        return self.variants[name](*self.args)
+        return self.whole(self.variants[name], self.args)
+
+    def whole(self, graph: Callable[..., Any], args: Any) -> Any:
+        """In training, its results and then its inputs' gradients."""
+        results = graph(*args)
+        if not self.trains:
+            return results
+        live = [each for each in floats(results) if each.requires_grad]
+        live = [each for each in live if not each.dim()] or live  # a loss, and not the logits beside it
+        self.incoming = self.incoming or [torch.randn_like(each) for each in live]
+        incoming = [given.to(each.dtype) for given, each in zip(self.incoming, live, strict=True)]
+        leaves = [each for each in floats(args) if each.requires_grad]
+        with torch.autocast(live[0].device.type, enabled=False):
+            return results, torch.autograd.grad(live, leaves, incoming, materialize_grads=True)
 
     def seconds(self, name: str, calls: int) -> float:
         synchronize()
@@ -111,23 +133,26 @@ class Tried:
     def exact(self) -> list[torch.Tensor] | None:
         self.set_back(float("inf"))
         with contextlib.suppress(torch.OutOfMemoryError, NotImplementedError):
-            args = tree_map(widened, self.args)
+            args = tree_map(lambda each: as_leaf(widened(each)), self.args)
             with InFloat32():
-                return floats(self.eager(*args))
+                return [each.detach() for each in floats(self.whole(self.eager, args))]
         return None
 
     def error(self, name: str, exact: list[torch.Tensor] | None) -> float | None:
         """The worst of its results', where the float32 run is finite."""
         errors = []
         for ours, right in zip(floats(self.call(name, float("inf"))), exact, strict=True) if exact else ():
-            known = right.isfinite()
+            ours, known = ours.detach(), right.isfinite()
             difference, size = ((each.where(known, 0)).double().norm() for each in (ours - right, right))
             errors += [float((difference / size).nan_to_num(torch.inf))] if size else []
         return max(errors, default=None)
 
     def turns(self, best: str) -> dict[str, list[float]]:
         """A card at its power limit changes its clock from one burst to the next, by more than an op may gain."""
-        times, end = {name: list[float]() for name in self.variants}, time.monotonic() + MOST_SECONDS
+        times, end = (
+            {name: list[float]() for name in self.variants},
+            time.monotonic() + (MOST_SECONDS if self.on_gpu else 0),
+        )
         burst = max(1, round(BURST_SECONDS / min(self.seconds(name, 1) for name in [*self.variants] * WARM_UPS)))
         while True:
             for _ in range(TURNS):
@@ -165,22 +190,24 @@ class Tried:
             compiled=found[COMPILED],
             optimized=found[best],
             without={name: found.get(name, found[COMPILED]) for name in self.places},
-            host_share=host_share if any(each.is_cuda for each in tensors_in(self.args)) else None,
+            trains=self.trains,
+            host_share=host_share if self.on_gpu else None,
         )
+
+
+def as_leaf(item: Any) -> Any:
+    """An input that another graph has computed is cut off from that."""
+    return item.detach().requires_grad_() if isinstance(item, torch.Tensor) and item.grad_fn else item
 
 
 def floats(results: Any) -> list[torch.Tensor]:
     return [each for each in tensors_in(results) if each.is_floating_point()]
 
 
-def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
 def present_modes() -> Callable[[], Any]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    inference, casts, dtype = (
+    grad, inference, casts, dtype = (
+        torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled(device),
         torch.get_autocast_dtype(device),
@@ -188,7 +215,7 @@ def present_modes() -> Callable[[], Any]:
 
     @contextlib.contextmanager
     def modes() -> Iterator[None]:
-        with torch.inference_mode(inference), torch.no_grad(), torch.autocast(device, dtype, casts):
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.autocast(device, dtype, casts):
             yield
 
     return modes
@@ -200,17 +227,11 @@ def main() -> None:
     graphs, misses = list[Tried](), Counter[tuple[str, str]]()
 
     def backend(step: Step, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        try:
-            trace = GraphTrace(module.graph)
-        except Untraceable:
+        drop_causal_masks(unmasked := twin(module))
+        if not (traces := traces_of(unmasked)) or not (trace := traces[0][1]).calls:
             return module.forward
-        examples = [node.meta.get(EXAMPLE) for node in module.graph.nodes]
-        if not trace.calls or any(
-            each.requires_grad
-            for node, each in zip(module.graph.nodes, examples, strict=True)
-            if isinstance(each, torch.Tensor) and node.op == "call_function"
-        ):
-            return module.forward
+        examples = [node.meta.get(EXAMPLE) for node in trace.nodes]
+        trains = any(map(needs_gradient, trace.nodes[-1].all_input_nodes))
         key, step.mode = graph_key(trace), order.mode or step.mode
         options = {name: item for name, item in step.options.items() if name not in (ALWAYS, WITHOUT)}
         out = [*order.without, *order.left_out.get(key, ())]
@@ -218,7 +239,7 @@ def main() -> None:
         def compiled(without: list[str] | None) -> tuple[Any, Any]:
             made = twin(module)
             choice = without is not None and put_in(made, Path(order.library), order.always, without, afresh=True)
-            is_same = choice and not choice.matches
+            is_same = choice and not choice.matches and not choice.unmasked
             return choice, None if is_same else inductor(step.mode, options)(made, inputs)
 
         variants = {COMPILED: compiled(None)[1]}
@@ -233,12 +254,13 @@ def main() -> None:
             if isinstance(each, torch.Tensor) and trace.writes[memory_of(each)]
         ]
         variants = {name: each for name, each in variants.items() if each}
-        graphs.append(tried := Tried(step, key, module.forward, variants, places, seals, written))
+        graphs.append(tried := Tried(step, key, module.forward, variants, places, seals, written, trains))
         return tried
 
-    run_script(argv, backend)
+    with (clock := OptimizerClock()).running():
+        run_script(argv, backend)
     found = [graph.timed() for graph in graphs if graph.calls]
     reasons = [f"{op}: {why}" for op, why in sorted(misses) if not any(op in each.places for each in found)]
     dropped = {op.name: op.seal for op in installed(Path(order.library)) if op.name in order.without}
-    trial = Trial(machine=describe("sm_90"), graphs=found, misses=reasons, dropped=dropped)
+    trial = Trial(machine=describe("sm_90"), graphs=found, misses=reasons, dropped=dropped, optimizer=clock.found)
     target.write_text(trial.model_dump_json(), "utf-8")

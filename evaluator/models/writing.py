@@ -156,7 +156,9 @@ class Writer:
                 args[name] = arg | (self.integers(value) if value.dtype != torch.bool else {})
         count = len(self.place.outputs)
         returns = ["output"] if count == 1 else [f"output{at}" for at in range(count)]
-        return {"returns": returns, "axes": {name: {"min": 1} for name in self.axes.values()}, "args": args}
+        gradients = [self.args[self.place.inputs[name]] for name in self.place.gradients]
+        head = {"returns": returns} | ({"gradients": gradients} if gradients else {})
+        return head | {"axes": {name: {"min": 1} for name in self.axes.values()}, "args": args}
 
     def integers(self, value: Value) -> dict[str, Any]:
         """Only a range that the graph itself guarantees or demands. One seen in a few calls might not hold later."""

@@ -265,6 +265,7 @@ class ArgInfo(BaseModel):
     sentinels: list[int] = []
     text: str | None = None  # a string
     absent: bool = False  # None was passed
+    requires_grad: bool = False
 
 
 class CallInfo(BaseModel):
