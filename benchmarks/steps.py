@@ -11,6 +11,7 @@ import transformers
 
 SLOTS, DECODED = 1024, 48  # the steps that are timed fill the last slots of the cache
 PROMPT, GENERATED = 32, 96
+SAMPLED = 97  # one in so many of a gradient's elements
 
 CONFIGS = {
     "llama": partial(  # Llama 3.2 1B
@@ -57,6 +58,7 @@ class Step:
 
     run: Callable[[], torch.Tensor]
     count: int
+    results: Callable[[], torch.Tensor] | None = None  # to compare after a run, in place of its logits
 
 
 def build(name: str, exact: bool) -> Any:
@@ -102,6 +104,22 @@ def decode(model: Any, settings: dict[str, Any] | None, batch: int) -> Step:
     return Step(run, DECODED)
 
 
+def train(model: Any, settings: dict[str, Any] | None, batch: int = 4, length: int = 2048) -> Step:
+    """Forward and backward. A sample of every gradient is compared. float32 takes a sequence at a time, to fit."""
+    tokens = torch.randint(model.train().config.vocab_size, (batch, length), device="cuda")
+    parts = tokens.split(1 if model.dtype == torch.float32 else batch)
+    loss = compiled(lambda part: model(part, labels=part, use_cache=False).loss, settings)
+
+    @torch.enable_grad()
+    def run() -> torch.Tensor:
+        model.zero_grad()
+        for part in parts:
+            (share := loss(part) / len(parts)).backward()
+        return share.detach()
+
+    return Step(run, 1, lambda: torch.cat([each.grad.flatten()[::SAMPLED] for each in model.parameters()]))
+
+
 def first_token_fixed(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     """Rounding might choose another, and the next logits could then not be compared."""
     return torch.zeros_like(scores) if tokens.shape[1] == PROMPT else scores
@@ -126,6 +144,7 @@ STEPS: dict[str, tuple[str, Callable[..., Step]]] = {
     "decode16": ("llama", partial(decode, batch=16)),
     "generate": ("llama", partial(generate, static=True)),
     "generate_growing": ("llama", partial(generate, static=False)),
+    "train": ("llama", train),
     "qwen3_prefill": ("qwen3", prefill),
     "qwen3_decode": ("qwen3", partial(decode, batch=1)),
     "vit": ("vit", classify),

@@ -6,6 +6,7 @@ Each contender has a process of its own, with empty caches. All compile side by 
 import argparse
 import contextlib
 import gc
+import importlib
 import json
 import math
 import multiprocessing
@@ -20,7 +21,7 @@ from typing import Any
 
 from evaluator.spec.stats import Speedup, speedup, trimmed_mean
 
-EXACT, EAGER, PLAIN, OURS = "float32", "eager", "torch.compile", "kernelyard"
+EXACT, EAGER, LIGER, PLAIN, OURS = "float32", "eager", "liger", "torch.compile", "kernelyard"
 DESCENT = {"coordinate_descent_tuning": True}
 TUNED: dict[str, tuple[dict[str, Any], str | None]] = {  # Inductor's options, and the backend of attention
     "descent": (DESCENT, None),
@@ -38,8 +39,10 @@ LONG = 0.3  # a turn is the better of two runs, unless one takes this many secon
 
 
 def settings_of(contender: str, graphs: bool) -> dict[str, Any] | None:
-    if contender == EAGER:
+    if contender in (EAGER, LIGER):
         return None
+    if contender.startswith(f"{LIGER}+"):
+        return settings_of(contender.removeprefix(f"{LIGER}+"), graphs)
     if contender in TUNED:
         return {"options": TUNED[contender][0] | {"triton.cudagraphs": graphs}}
     mode = "reduce-overhead" if graphs else "default"
@@ -76,23 +79,33 @@ def contend(step: str, contender: str, scratch: Path, line: Connection) -> None:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
+    def results(made: Any) -> Any:
+        logits = made.run()
+        return (made.results() if made.results else logits).float().cpu().numpy()
+
     def exact() -> Any:
         with FileLock(scratch / "memory"):  # the float32 models are the largest, so one is held at a time
-            logits = steps.make(step, None, exact=True).run().cpu().numpy()
+            logits = results(steps.make(step, None, exact=True))
             gc.collect()
             torch.cuda.empty_cache()
         return logits
 
     take_turns_at_tuning(scratch / "lock")
-    attention = TUNED.get(contender, (None, None))[1]
+    attention = TUNED.get(contender.removeprefix(f"{LIGER}+"), (None, None))[1]
     torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.no_grad(), sdpa_kernel(getattr(SDPBackend, attention)) if attention else contextlib.nullcontext():
             if contender == EXACT:
-                return line.send((exact(), 0))
+                return line.send((exact(), 0, 0))
+            if contender.startswith(LIGER):
+                importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
             made = steps.make(step, settings_of(contender, step in steps.WITH_CUDA_GRAPHS))
             first = timed()
-            line.send((made.run().float().cpu().numpy(), first))
+            torch.cuda.empty_cache()  # what compiling and tuning took is no part of a step, and the others need it
+            torch.cuda.reset_peak_memory_stats()
+            timed()
+            peak = torch.cuda.max_memory_allocated()
+            line.send((results(made), first, peak))
             os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # the same for all: shared cores differ in speed
             while line.recv():
                 line.send((seconds if (seconds := timed()) > LONG else min(seconds, timed())) * 1000 / made.count)
@@ -124,10 +137,10 @@ def race(entries: list[tuple[str, str]], scratch: Path) -> list[dict[str, Any]]:
         if isinstance(answer := line.recv(), str):
             print(f"{step} failed under {contender}:\n{answer[-600:]}", flush=True)
             continue
-        logits[step, contender], first = answer
+        logits[step, contender], first, peak = answer
         print(f"{step} is ready under {contender}; its first call took {first:.0f} s", file=sys.stderr, flush=True)
         if contender != EXACT:
-            rows[step, contender] = {"step": step, "contender": contender, "first_s": first, "turns": []}
+            rows[step, contender] = {"step": step, "contender": contender, "first_s": first, "peak": peak, "turns": []}
     for step in dict.fromkeys(step for step, _ in rows):
         racing = [each for each in rows if each[0] == step]
         take_turns([rows[each] for each in racing], [lines[each] for each in racing])
@@ -141,17 +154,19 @@ def race(entries: list[tuple[str, str]], scratch: Path) -> list[dict[str, Any]]:
 
 
 def show(rows: list[dict[str, Any]]) -> None:
-    print("step | contender | ms | the first's speed over it | error | first call, s")
+    print("step | contender | ms | the first's speed over it | error | first call, s | peak, GB")
     for row in rows:
         figures = (
             f"{row['ms']:.3f} | {Speedup(**row['speedup'])} | {row.get('error', math.nan):.4f} | {row['first_s']:.0f}"
+        figures += f" | {row['peak'] / 1e9:.1f}"
         )
         print(f"{row['step']} | {row['contender']} | {figures}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="+", help=f"STEP, or STEP:RIVAL,RIVAL from {', '.join([EAGER, *TUNED])}")
+    rivals = f"{', '.join([EAGER, LIGER, *TUNED])}; and {LIGER}+ before {PLAIN} or a tuned one"
+    parser.add_argument("steps", nargs="+", help=f"STEP, or STEP:RIVAL,RIVAL from {rivals}")
     parser.add_argument("--backend", default=OURS, help="a library's name")
     parser.add_argument("--json", type=Path, help="where to keep every figure")
     parser.add_argument("--at-once", type=int, default=13, help="processes; each takes about 4 GB of the GPU")
