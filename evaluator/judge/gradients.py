@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -29,6 +30,9 @@ class Jitter(TorchDispatchMode):
         def disturbed(tensor: torch.Tensor) -> torch.Tensor:
             return tensor * (1 + JITTER * torch.randn_like(tensor)) if tensor.dtype == torch.float64 else tensor
 
+        if "backward" in func.__name__ and func in decomposition_table:  # terms cancel inside these too
+            with self:
+                return decomposition_table[func](*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         is_new = is_arithmetic(func) and not func._schema.is_mutable
         return tree_map_only(torch.Tensor, disturbed, result) if is_new else result

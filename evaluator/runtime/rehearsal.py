@@ -6,22 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.overrides import TorchFunctionMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import launch, tensor_maps
 
 TURN = threading.RLock()
-
-
-class Addresses(TorchFunctionMode):
-    """A mode in which all memory begins at 0, so that a launcher's tests of alignment pass."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.data_ptr:
-            return args[0].storage_offset() * args[0].itemsize
-        return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
@@ -45,9 +35,9 @@ def rehearsing(mode: FakeTensorMode) -> Iterator[None]:
         answering(launch.Quick, "launch", None),
         answering(launch.Kernel, "__call__", None),
         answering(tensor_maps, "encoded", bytes(tensor_maps.SIZE)),
+        answering(FakeTensor, "data_ptr", 0),  # so that a launcher's tests of alignment pass
         _disable_current_modes(),
         torch._C._DisableAutocast(),
         mode,
-        Addresses(),
     ):
         yield

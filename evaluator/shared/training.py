@@ -110,7 +110,8 @@ class TrainingSpec(Spec):
         return ", ".join(filter(None, [label(without_use(point)), point.get(USE)]))
 
     def result(self, tensor: str, point: Point) -> torch.Tensor:
-        return self.results.at(without_use(point))[tensor.removesuffix(GRAD)]
+        """Cases are drawn up before those outside the spec are dropped, and the reference may refuse such a one."""
+        return self.results.at(self.points[0] if self.problem(point) else without_use(point))[tensor.removesuffix(GRAD)]
 
     def shape(self, tensor: str, point: Point) -> tuple[int, ...]:
         return tuple(self.result(tensor, point).shape) if tensor in self.incoming else super().shape(tensor, point)

@@ -4,9 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from evaluator import Contest, InputError, Job, candidate_from, read_op
+from evaluator.judge.gradients import TrainingOracle
+from evaluator.shared.training import as_judged
+from evaluator.spec.cases import Case, cases
 
+CPU = torch.device("cpu")
 CASES = Path(__file__).parents[1] / "gradient_cases"
 NEW_GRADS = "da, db = torch.empty_like(a), torch.empty_like(b)"
 BUGS = {
@@ -115,6 +120,24 @@ def test_a_backward_that_the_spec_does_not_ask_for_is_called_unused(executor):
     found = judge(executor, without, source("gate", BUGS["a term is missing"][1]))
     assert found.status == "passed" and any("backward is unused" in note for note in found.notes)
     assert without.hash == op.hash != op.for_training.hash
+
+
+def test_a_gradient_whose_terms_cancel_is_judged_against_those():
+    """At a target that is all but certain, p - 1 is 0 in float32."""
+    oracle = TrainingOracle(as_judged(read_op(CASES / "mean_loss").for_training, CPU), CPU)
+    logits, case = torch.tensor([[30.0] + [0] * 7, [1.0] + [0] * 7]), Case({"rows": 2, "classes": 8})
+    expected = oracle.expected(
+        case, {"logits": logits, "target": torch.tensor([0, 0]), "output.grad": torch.tensor(1.0)}
+    )
+    for scales, passes in [([0, 1], True), ([1, 1.001], False)]:
+        got = expected.native["logits.grad"] * torch.tensor(scales)[:, None]
+        assert oracle.compare(got, "logits.grad", expected).passed == passes
+
+
+def test_every_stock_op_for_training_has_cases_that_its_reference_takes():
+    for op in (op for op in map(read_op, CASES.parents[1].glob("ops/*/")) if op.spec.gradients):
+        spec = as_judged(op.for_training, CPU).spec
+        assert all(spec.input_bytes(case.point) for case in cases(spec, seed=0, gpu=False))
 
 
 def test_a_backward_may_hand_on_its_incoming_gradient(executor):

@@ -42,6 +42,7 @@ class MeanLoss(torch.autograd.Function):
     def backward(ctx, given):
         logits, target, count = ctx.saved_tensors
         out = torch.empty_like(logits)
+        assert out.data_ptr() % 16 == 0
         backward[(triton.cdiv(len(logits), 64),)](logits, target, given, count, out, *logits.shape)
         return out, None
 
