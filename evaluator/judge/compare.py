@@ -25,7 +25,7 @@ class Comparison:
     element: float
     rms: float
     allowance: float  # for one element, relative to its local magnitude
-    floor: torch.Tensor | None = None  # by row: the least that the local magnitude was taken to be
+    floor: torch.Tensor | None = None  # of a gradient, by row: the least that the local magnitude was taken to be
 
     @property
     def passed(self) -> bool:
@@ -90,6 +90,10 @@ def errors(
         like_native = torch.where(
             both[1].isfinite(), (both[0] == both[1]) | (error[0] < error[1]) & error[1].isfinite(), ~both[0].isfinite()
         )
+        if least:  # a gradient is rounded several times, in an order that is the kernel's own
+            native_rms = torch.linalg.vector_norm(both[1], dim=1, keepdim=True) / math.sqrt(size.shape[1])
+            near = 2 * ELEMENT_FACTOR * unit(native.dtype) * torch.maximum(both[1].abs(), native_rms)
+            like_native |= near.isfinite() & ((both[0] - both[1]).abs() <= near)
         yield error[0].masked_fill(diverged & like_native, 0), error[1].masked_fill(diverged, 0)
 
 

@@ -20,6 +20,7 @@ from evaluator.spec import cases
 from evaluator.spec.cases import Case
 
 JITTER = 2.0**-30  # far above float64's rounding, and small enough to act linearly
+JITTERS = 3  # one draw may leave a row as it was, by chance
 CANCELLED = 8  # times a row's size: terms that are larger have cancelled in it
 
 
@@ -87,11 +88,16 @@ class TrainingOracle(Oracle):
 
         Attention's gradient to a lone key is 0 by one formula and a rounding's remainder by another. Both are right.
         """
-        if expected.exact and expected.case and not expected.floors:
+        if not expected.exact or not expected.case or expected.floors:
+            return expected.floors
+        exact, terms = expected.exact, Tensors()
+        for _ in range(JITTERS):
             with Jitter():
-                other, _ = self.steered(expected.case, expected.tensors, True, following(expected.decisions))
-            for name, each in (other or {}).items():
-                if name.endswith(GRAD) and each.numel():
-                    terms = row_sizes(each - expected.exact[name]) / JITTER
-                    expected.floors[name] = terms.where(terms > CANCELLED * row_sizes(expected.exact[name]), 0)
+                other = self.steered(expected.case, expected.tensors, True, following(expected.decisions))[0] or {}
+            for name in (name for name in other if name.endswith(GRAD) and exact[name].numel()):
+                moved = row_sizes(other[name] - exact[name]) / JITTER
+                terms[name] = moved.maximum(terms.get(name, moved))
+        expected.floors = {
+            name: each.where(each > CANCELLED * row_sizes(exact[name]), 0) for name, each in terms.items()
+        }
         return expected.floors

@@ -134,6 +134,16 @@ def test_a_gradient_whose_terms_cancel_is_judged_against_those():
         assert oracle.compare(got, "logits.grad", expected).passed == passes
 
 
+@pytest.mark.parametrize(("scale", "passes"), [(1, True), (1.2, False)])
+def test_where_pytorch_itself_is_far_off_a_gradient_may_follow_it_within_roundings(scale, passes):
+    """Huge logits in bfloat16 have another largest one than in float64. Here the incoming gradient is applied last."""
+    oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/linear_loss").for_training, CPU), CPU)
+    case = Case({"T": 256, "V": 2000, "H": 128, "ignore_index": -100, "reduction": "sum"}, "huge", "x")
+    tensors = oracle.inputs(case, 0) | {"loss.grad": torch.tensor(0.7)}
+    got = oracle.native(case, tensors | {"loss.grad": torch.tensor(1.0)})["x.grad"] * (0.7 * scale)
+    assert oracle.compare(got, "x.grad", oracle.expected(case, tensors)).passed == passes
+
+
 def test_every_stock_op_for_training_has_cases_that_its_reference_takes():
     for op in (op for op in map(read_op, CASES.parents[1].glob("ops/*/")) if op.spec.gradients):
         spec = as_judged(op.for_training, CPU).spec
