@@ -1,6 +1,5 @@
 """The backend of torch.compile: it puts a library's ops into each graph, and hands the graph to Inductor."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +11,9 @@ from torch import fx
 
 from .choosing import Choice, choose
 from .dispatch import REFERENCE_ONLY, architecture
-from .graphs import GraphTrace, Untraceable
+from .graphs import traces_of
 from .installed import installed
+from .masks import drop_causal_masks
 from .rewriting import Rewriter
 
 LIBRARY = Path(__file__).parent.parent
@@ -24,18 +24,18 @@ def put_in(
     module: fx.GraphModule, library: Path, always: bool = False, without: Sequence[str] = (), afresh: bool = False
 ) -> Choice:
     """Changes the graph in place. One in which nothing is replaced stays just as it was."""
-    try:
-        trace = GraphTrace(module.graph)
-    except Untraceable:
-        return Choice()
-    choice = choose(trace, library, always=always, without=without, afresh=afresh)
-    for match in choice.matches:
-        match.guard()
-    if choice.matches:
-        Rewriter(module.graph, trace).replace(choice.matches)
-        module.graph.lint()
-        module.recompile()
-    return choice
+    every, parts = Choice(unmasked=drop_causal_masks(module)), traces_of(module)
+    for part, trace in parts:
+        choice = choose(trace, library, always=always, without=without, afresh=afresh, whole=parts[0][1])
+        for match in choice.matches:
+            match.guard()
+        if choice.matches:
+            Rewriter(part.graph, trace).replace(choice.matches)
+            part.graph.lint()
+            part.recompile()
+        every.matches += choice.matches
+        every.misses += choice.misses
+    return every
 
 
 def inductor(mode: str | None, options: dict[str, Any] | None) -> Any:
@@ -71,12 +71,14 @@ class Explanation:
     graphs: int = 0
     replaced: Counter[str] = field(default_factory=Counter)  # how many places each op takes
     missed: Counter[tuple[str, str]] = field(default_factory=Counter)  # by op and reason
+    unmasked: int = 0
 
     def __str__(self) -> str:
         lines = [f"On {self.arch or 'the CPU'}, in {self.graphs} graph{'s' * (self.graphs != 1)}:"]
         lines += [f"  {op} is put in at {places(count)}" for op, count in self.replaced.items()] or [
             "  nothing is put in"
         ]
+        lines += [f"  a causal mask gives way to is_causal at {places(self.unmasked)}"] if self.unmasked else []
         lines += [f"  {op} is left out at {places(count)}: {why}" for (op, why), count in sorted(self.missed.items())]
         return "\n".join(lines)
 
@@ -96,8 +98,9 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation
 
     def look(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         found.graphs += 1
-        with contextlib.suppress(Untraceable):
-            choice = choose(GraphTrace(module.graph), LIBRARY, found.arch)
+        found.unmasked += drop_causal_masks(module)
+        for _, trace in (parts := traces_of(module)):
+            choice = choose(trace, LIBRARY, found.arch, whole=parts[0][1])
             found.replaced.update(match.op.name for match in choice.matches)
             found.missed.update(choice.misses)
         return module.forward

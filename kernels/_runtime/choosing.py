@@ -26,6 +26,7 @@ class Choice:
 
     matches: list[Match] = field(default_factory=list)
     misses: Counter[tuple[str, str]] = field(default_factory=Counter)
+    unmasked: int = 0  # attentions whose mask gave way to `is_causal`
 
 
 def graph_key(trace: GraphTrace) -> str:
@@ -75,15 +76,16 @@ def choose(
     always: bool = False,
     without: Collection[str] = (),
     afresh: bool = False,
+    whole: GraphTrace | None = None,
 ) -> Choice:
     """`arch` stands in for the tensors' device. With `always`, no op is refused for its times or for the device.
 
-    `afresh` passes over what `agent optimize` has found of this graph.
+    `afresh` passes over what `agent optimize` has found of this graph, or of the `whole` that it is a checkpoint of.
     """
     finder, fitting = Finder(trace), list[Match]()
     devices = {result.example.device for call in trace.calls for result in call.results}
     archs = {device: arch or architecture(device) for device in devices}
-    unhelpful = {each: {} if afresh else left_out(library, trace, each) for each in set(archs.values())}
+    unhelpful = {each: {} if afresh else left_out(library, whole or trace, each) for each in set(archs.values())}
 
     def objection(match: Match, op: Installed) -> str | None:
         here = archs[match.place.calls[0].results[0].example.device]

@@ -100,10 +100,12 @@ class Dispatcher:
             fits = ignoring_none(fits)
         self.plans[key] = [(fits, plan), *self.plans.get(key, [])][:MOST_LAYOUTS]
 
-    def route(self, point: Point, args: Sequence[Any]) -> dict[str, Any] | None:
+    def route(self, point: Point, args: Sequence[Any], plain: bool = False) -> dict[str, Any] | None:
         """What is known of the kernel for this call, or None where the reference must serve."""
         tensors = [args[at] for at in self.given(args)]
-        plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_neg() for tensor in tensors)
+        plain = plain or all(
+            type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_neg() for tensor in tensors
+        )
         if REFERENCE_ONLY or not plain or not covered(self.signature, point):
             return None
         arch = self.archs.get(name := architecture(tensors[0].device) or "")

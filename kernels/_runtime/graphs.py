@@ -3,11 +3,12 @@
 import contextlib
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
@@ -103,12 +104,17 @@ class GraphTrace(Trace):
             raise Untraceable(f"it calls {node.target}, which changes a tensor's shape in place")
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta[EXAMPLE])
         function = node.target if callable(node.target) else getattr(type(args[0]), node.target)
+        count = len(self.calls)
         try:
             with self.recording(self.fake_mode):
                 result = function(*args, **kwargs)
         except Exception:  # whatever it is, Inductor gets it as it was
             return None
-        return list(map(self.value, tensors_in(result)))
+        values = list(map(self.value, tensors_in(result)))
+        if len(self.calls) == count and stops_gradient(node):
+            cut = self.opaque(values)
+            return [Value(each.shape, each.dtype, each.example, cut, at) for at, each in enumerate(values)]
+        return values
 
     def adopt(self, tensor: torch.Tensor, value: Value, node: fx.Node | None) -> None:
         """The graph's own example stands for the value from here on."""
@@ -124,6 +130,26 @@ class GraphTrace(Trace):
 
 class Untraceable(Exception):
     """A graph whose examples can't be trusted, so that nothing in it is replaced."""
+
+
+def checkpoints(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule]]:
+    """Each call of a checkpoint, with its graph. One that several calls share stays closed."""
+    for node in module.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        if len((body := node.all_input_nodes[0]).users) == 1:
+            yield node, (inner := getattr(module, str(body.target)))
+            yield from checkpoints(inner)
+
+
+def traces_of(module: fx.GraphModule) -> list[tuple[fx.GraphModule, GraphTrace]]:
+    """Of a graph, and then of its checkpoints. None, if one of them can't be trusted."""
+    try:
+        return [(each, GraphTrace(each.graph)) for each in (module, *(body for _, body in checkpoints(module)))]
+    except Untraceable:
+        return []
+
+
+def needs_gradient(node: fx.Node | None) -> bool:
+    return bool(node and any(each.requires_grad for each in tensors_in(node.meta.get(EXAMPLE))))
 
 
 def examples_of(nodes: Sequence[fx.Node]) -> list[Any]:
@@ -151,6 +177,12 @@ def tie_sizes(node: fx.Node) -> None:
 
 def is_tensor_node(item: Any) -> bool:
     return isinstance(item, fx.Node) and isinstance(item.meta.get(EXAMPLE), torch.Tensor)
+
+
+def stops_gradient(node: fx.Node) -> bool:
+    """As `detach` does. Its values are a view's, but an op that took it for one would pass the gradient on."""
+    is_float = any(each.is_floating_point() for each in tensors_in(node.meta.get(EXAMPLE)))
+    return is_float and not needs_gradient(node) and any(map(needs_gradient, node.all_input_nodes))
 
 
 def reshapes_in_place(node: fx.Node) -> bool:

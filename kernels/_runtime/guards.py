@@ -31,6 +31,17 @@ def alike(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     return lambda *given: all(map(torch.is_tensor, given)) and list(map(traits, given)) == wanted
 
 
+def are_plain(*tensors: Any) -> bool:
+    """Not so under vmap or in forward mode, nor for a subclass."""
+    given = [each for each in tensors if each is not None]
+    is_plain = all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in given)
+    return (
+        is_plain
+        and not any(map(torch._C._functorch.is_functorch_wrapped_tensor, given))
+        and not in_forward_mode(*given)
+    )
+
+
 def in_forward_mode(*tensors: torch.Tensor | None) -> bool:
     level = getattr(forward_ad, "_current_level", None)
     if level is None:

@@ -4,6 +4,7 @@ import builtins
 import functools
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,12 @@ from .matching import Sought
 from .results import as_list, as_result
 from .routing import BASELINE, Router
 from .signature import Point, distance, label
+from .training import Training
 
 ENOUGH = 1.0  # speed over torch.compile
 MOST_APART = 16  # times its lead: the ratio, on any axis, up to which a workload speaks for another size
 NAMESPACE = "kernelyard_backend"
+OWN_GRADIENT = re.compile(rb"detach|no_grad|\.data\b|autograd")  # in a reference: its calls do not tell its gradient
 
 Order = tuple[int, ...]  # a tensor's dimensions, from the outermost in memory
 
@@ -33,11 +36,13 @@ class Installed(Sought):
     def __init__(self, folder: Path, table: dict[str, Any]) -> None:
         self.seal, self.over_compile = table["seal"], table.get("over_compile", {})
         module = execute(f"{NAMESPACE}_{self.seal}", folder / "reference.py", vars(builtins))
-        self.dispatcher = Dispatcher(folder, module.run, getattr(module, table.get("baseline", "run")))
+        gradients, baseline = table.get("gradients", ()), getattr(module, table.get("baseline", "run"))
+        self.dispatcher = Training(folder, module.run) if gradients else Dispatcher(folder, module.run, baseline)
+        self.is_findable = not (gradients and OWN_GRADIENT.search((folder / "reference.py").read_bytes()))
         self.archs = {name: each for name, each in table["archs"].items() if each["spec_hash"] == table["spec_hash"]}
         self.routers = {name: Router(table["signature"], each) for name, each in self.archs.items()}
         points = [route["point"] for arch in self.archs.values() for route in arch["routes"]]
-        super().__init__(table["op"], table["signature"], module.run, points)
+        super().__init__(table["op"], table["signature"], module.run, points, gradients)
 
     def objection(self, point: Point, arch: str | None) -> str | None:
         """Why Inductor should keep a place of these sizes, if it should."""
@@ -88,6 +93,10 @@ class Installed(Sought):
 
         schema = f"({', '.join(parameters(dispatcher.args))}) -> ({', '.join(['Tensor'] * len(fresh))})"
         torch.library.define(full := f"{NAMESPACE}::{name}", schema, tags=[torch.Tag.needs_exact_strides])
+        if isinstance(dispatcher, Training):
+            trained = dispatcher.operator
+            torch.library.impl(full, "CompositeImplicitAutograd", lambda *args: arranged(trained(*args)))
+            return
         torch.library.impl(full, "default", lambda *args: arranged(dispatcher.call(args)))
         torch.library.register_fake(full, sketch)
         # Left to meet the op by itself, Inductor 2.11 prints its inputs, in time exponential in the model's depth.
@@ -100,4 +109,5 @@ def read(folder: Path, text: bytes) -> Installed:
 
 
 def installed(library: Path) -> list[Installed]:
-    return [read(path.parent, path.read_bytes()) for path in sorted(library.glob("*/routes.json"))]
+    ops = (read(path.parent, path.read_bytes()) for path in sorted(library.glob("*/routes.json")))
+    return [op for op in ops if op.is_findable]

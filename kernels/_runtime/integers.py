@@ -48,5 +48,5 @@ def keeps_to(arg: Mapping[str, Any], known: Known | None, point: Point) -> bool:
         and low <= 0
         and covers
         and is_distinct
-        and set(known.sentinels) <= set(arg.get("sentinels", ()))
+        and set(known.sentinels) <= {value(each, point) for each in arg.get("sentinels", ())}
     )

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from .dataflow import Call, Value, hint
 from .dispatch import Run
-from .graphs import GraphTrace
+from .graphs import GraphTrace, needs_gradient
 from .integers import keeps_to, known_of
 from .pairing import Pairing, Pattern, Unifier
 from .places import Misfit, Place, placed
@@ -47,6 +47,7 @@ class Sought:
     signature: Mapping[str, Any]
     reference: Run
     points: Sequence[Point]  # its workloads
+    gradients: Sequence[str] = ()  # of an op for training
     sketched: dict[torch.device, list[tuple[Point, Pattern]]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -130,7 +131,7 @@ class Finder:
         found, missed = dict[frozenset[Call], Match](), dict[Call, tuple[int, str]]()
         for kind, sketch in op.sketches(self.device):
             for first in self.by_name.get(sketch.roots[0].name, ()):
-                if among is not None and first not in among:
+                if (among is not None and first not in among) or (op.gradients and not needs_gradient(first.node)):
                     continue
                 if any(first in calls and len(calls) >= len(sketch.calls) for calls in found):
                     continue
@@ -184,6 +185,10 @@ class Finder:
             if name in writes.values():  # a reshape might copy it
                 pairing.holders[name] = [each for each in pairing.holders[name] if each.shape == ours.shape]
         place = placed(self.trace, pairing.calls.values(), pairing.holders, outputs, writes)
+        if place.trains and not op.gradients:
+            raise Misfit("a gradient is needed; run the model under torch.no_grad() if none is")
+        if lacking := set(place.gradients) - set(op.gradients):
+            raise Misfit(f"{min(lacking)} needs a gradient, and is not among the spec's `gradients`")
         for name, holder in place.inputs.items():
             arg, is_integer = (
                 op.signature["args"][name],

@@ -25,6 +25,15 @@ class Place:
     def inner(self) -> set[Value]:
         return {result for call in self.calls for result in call.results if call not in self.writes}
 
+    @property
+    def trains(self) -> bool:
+        return any(each.example.requires_grad for each in self.outputs)
+
+    @property
+    def gradients(self) -> list[str]:
+        """The inputs that need one."""
+        return [name for name, each in self.inputs.items() if self.trains and held(each).example.requires_grad]
+
     def hides(self, value: Value) -> bool:
         return value.source in self.inner and not set(value.lineage()) & set(self.outputs)
 
@@ -62,8 +71,8 @@ def placed(
     inputs = {name: choose(name) for name in holders}
     place = Place(calls, inputs, outputs, writes, max(start, *(held(each).born + 1 for each in inputs.values())))
     inner = place.inner
-    if any(each.example.requires_grad for each in [*outputs, *(inputs[name] for name in writes.values())]):
-        raise Misfit("a gradient is needed; run the model under torch.no_grad() if none is")
+    if writes and (place.trains or any(inputs[name].example.requires_grad for name in writes.values())):
+        raise Misfit("it writes in place, and a gradient is needed; run the model under torch.no_grad() if none is")
     if any(start <= at <= max(end, place.at) for at in trace.barriers):
         raise Misfit("the model changes a mode, such as autocast, among these calls")
     if any(each.source in inner or is_written(each, place.at) for each in inputs.values()):

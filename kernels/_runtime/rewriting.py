@@ -140,7 +140,8 @@ class Rewriter:
             node = self.method("expand", node, self.shape(shape)) if at else node
             node = self.method("contiguous", node)
             # Inductor would otherwise compute and store a mask again for each layer.
-            if self.takers[holder] > 1 and holder.source.call and holder not in self.replaced:
+            is_shared = self.takers[holder] > 1 and holder.source.call and holder not in self.replaced
+            if is_shared and not held(holder).example.requires_grad:
                 node = self.graph.call_function(force_stride_order, (node, self.shape(dense(shape))))
             self.shared[key] = node
         return self.shared[key]

@@ -21,6 +21,9 @@ _plans = _dispatcher.plans
 _is_compiling = torch.compiler.is_compiling
 _is_autocast = torch.is_autocast_enabled
 _in_forward_mode = _guards.in_forward_mode
+_train = _dispatcher.call_reference
+if _is_trained := (Path(__file__).parent.parent / "attention_prefill_training" / "routes.json").exists():
+    _train = importlib.import_module("..attention_prefill_training", __name__).attention_prefill_training
 
 
 def attention_prefill(
@@ -31,7 +34,7 @@ def attention_prefill(
     """Causal attention over whole sequences, with scores scaled by size ** -0.5. Each key head serves heads //
     kv_heads query heads that follow each other. The result is laid out as torch.empty_like(q) is.
 
-    The reference serves on the CPU, on a GPU architecture with no kernel, and where a gradient is needed.
+    A call that needs a gradient has kernels of its own. The reference serves on the CPU, and where there is no kernel.
     KERNELYARD_REFERENCE=1, set before the import, sends every call to it.
 
     Args:
@@ -58,7 +61,7 @@ def _eager(q: Any, k: Any, v: Any) -> Any:
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
         _known = None
     if _known is None or _needs_gradient(q, k, v):
-        return _dispatcher.call_reference(q, k, v)
+        return (_dispatcher.call_reference if _known is None else _train)(q, k, v)
     for _fits, _plan in _known:
         if _fits(q, k, v):
             return _plan(q, k, v)
@@ -71,6 +74,8 @@ def _needs_gradient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
 
 
 def _traced(q: Any, k: Any, v: Any) -> Any:
+    if _is_trained and _needs_gradient(q, k, v):
+        return _train(q, k, v)
     if _dispatch.REFERENCE_ONLY or not q.is_cuda or _needs_gradient(q, k, v):
         return _reference.run(q, k, v)
     if _is_autocast():  # a compiled graph runs with it off, so the op could not tell which dtypes were traced

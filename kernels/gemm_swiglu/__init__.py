@@ -21,6 +21,9 @@ _plans = _dispatcher.plans
 _is_compiling = torch.compiler.is_compiling
 _is_autocast = torch.is_autocast_enabled
 _in_forward_mode = _guards.in_forward_mode
+_train = _dispatcher.call_reference
+if _is_trained := (Path(__file__).parent.parent / "gemm_swiglu_training" / "routes.json").exists():
+    _train = importlib.import_module("..gemm_swiglu_training", __name__).gemm_swiglu_training
 
 
 def gemm_swiglu(
@@ -30,7 +33,7 @@ def gemm_swiglu(
 ) -> torch.Tensor:
     """The first half of a gated MLP: silu(x @ gate.T) * (x @ up.T).
 
-    The reference serves on the CPU, on a GPU architecture with no kernel, and where a gradient is needed.
+    A call that needs a gradient has kernels of its own. The reference serves on the CPU, and where there is no kernel.
     KERNELYARD_REFERENCE=1, set before the import, sends every call to it.
 
     Args:
@@ -57,7 +60,7 @@ def _eager(x: Any, gate: Any, up: Any) -> Any:
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
         _known = None
     if _known is None or _needs_gradient(x, gate, up):
-        return _dispatcher.call_reference(x, gate, up)
+        return (_dispatcher.call_reference if _known is None else _train)(x, gate, up)
     for _fits, _plan in _known:
         if _fits(x, gate, up):
             return _plan(x, gate, up)
@@ -70,6 +73,8 @@ def _needs_gradient(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> bo
 
 
 def _traced(x: Any, gate: Any, up: Any) -> Any:
+    if _is_trained and _needs_gradient(x, gate, up):
+        return _train(x, gate, up)
     if _dispatch.REFERENCE_ONLY or not x.is_cuda or _needs_gradient(x, gate, up):
         return _reference.run(x, gate, up)
     if _is_autocast():  # a compiled graph runs with it off, so the op could not tell which dtypes were traced

@@ -22,6 +22,9 @@ _plans = _dispatcher.plans
 _is_compiling = torch.compiler.is_compiling
 _is_autocast = torch.is_autocast_enabled
 _in_forward_mode = _guards.in_forward_mode
+_train = _dispatcher.call_reference
+if _is_trained := (Path(__file__).parent.parent / "qk_rope_training" / "routes.json").exists():
+    _train = importlib.import_module("..qk_rope_training", __name__).qk_rope_training
 
 
 def qk_rope(
@@ -37,7 +40,7 @@ def qk_rope(
     d of a head is paired with column d + size / 2. The results are [batch, heads, length, size], as views of
     tensors that are laid out like the inputs.
 
-    The reference serves on the CPU, on a GPU architecture with no kernel, and where a gradient is needed.
+    A call that needs a gradient has kernels of its own. The reference serves on the CPU, and where there is no kernel.
     KERNELYARD_REFERENCE=1, set before the import, sends every call to it.
 
     Args:
@@ -73,7 +76,7 @@ def _eager(q: Any, k: Any, cos: Any, sin: Any, q_gain: Any, k_gain: Any, eps: An
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
         _known = None
     if _known is None or _needs_gradient(q, k, cos, sin, q_gain, k_gain):
-        return _dispatcher.call_reference(q, k, cos, sin, q_gain, k_gain, eps)
+        return (_dispatcher.call_reference if _known is None else _train)(q, k, cos, sin, q_gain, k_gain, eps)
     for _fits, _plan in _known:
         if _fits(q, k, cos, sin, q_gain, k_gain):
             return _plan(q, k, cos, sin, q_gain, k_gain, eps)
@@ -88,6 +91,8 @@ def _needs_gradient(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: to
 
 
 def _traced(q: Any, k: Any, cos: Any, sin: Any, q_gain: Any, k_gain: Any, eps: Any) -> Any:
+    if _is_trained and _needs_gradient(q, k, cos, sin, q_gain, k_gain):
+        return _train(q, k, cos, sin, q_gain, k_gain, eps)
     if _dispatch.REFERENCE_ONLY or not q.is_cuda or _needs_gradient(q, k, cos, sin, q_gain, k_gain):
         return _reference.run(q, k, cos, sin, q_gain, k_gain, eps)
     if _is_autocast():  # a compiled graph runs with it off, so the op could not tell which dtypes were traced

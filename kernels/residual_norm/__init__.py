@@ -21,6 +21,9 @@ _plans = _dispatcher.plans
 _is_compiling = torch.compiler.is_compiling
 _is_autocast = torch.is_autocast_enabled
 _in_forward_mode = _guards.in_forward_mode
+_train = _dispatcher.call_reference
+if _is_trained := (Path(__file__).parent.parent / "residual_norm_training" / "routes.json").exists():
+    _train = importlib.import_module("..residual_norm_training", __name__).residual_norm_training
 
 
 def residual_norm(
@@ -31,7 +34,7 @@ def residual_norm(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Adds the residual, and returns the RMSNorm of the sum beside the sum itself, rounded as Llama's layers do.
 
-    The reference serves on the CPU, on a GPU architecture with no kernel, and where a gradient is needed.
+    A call that needs a gradient has kernels of its own. The reference serves on the CPU, and where there is no kernel.
     KERNELYARD_REFERENCE=1, set before the import, sends every call to it.
 
     Args:
@@ -60,7 +63,7 @@ def _eager(x: Any, residual: Any, gain: Any, eps: Any) -> Any:
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
         _known = None
     if _known is None or _needs_gradient(x, residual, gain):
-        return _dispatcher.call_reference(x, residual, gain, eps)
+        return (_dispatcher.call_reference if _known is None else _train)(x, residual, gain, eps)
     for _fits, _plan in _known:
         if _fits(x, residual, gain):
             return _plan(x, residual, gain, eps)
@@ -73,6 +76,8 @@ def _needs_gradient(x: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor)
 
 
 def _traced(x: Any, residual: Any, gain: Any, eps: Any) -> Any:
+    if _is_trained and _needs_gradient(x, residual, gain):
+        return _train(x, residual, gain, eps)
     if _dispatch.REFERENCE_ONLY or not x.is_cuda or _needs_gradient(x, residual, gain):
         return _reference.run(x, residual, gain, eps)
     if _is_autocast():  # a compiled graph runs with it off, so the op could not tell which dtypes were traced

@@ -21,6 +21,9 @@ _plans = _dispatcher.plans
 _is_compiling = torch.compiler.is_compiling
 _is_autocast = torch.is_autocast_enabled
 _in_forward_mode = _guards.in_forward_mode
+_train = _dispatcher.call_reference
+if _is_trained := (Path(__file__).parent.parent / "rope_training" / "routes.json").exists():
+    _train = importlib.import_module("..rope_training", __name__).rope_training
 
 
 def rope(
@@ -33,7 +36,7 @@ def rope(
     complex number by cos[s, d] + i sin[s, d], in float32. Rows from seq_len on are copied unchanged; None means
     every row is rotated.
 
-    The reference serves on the CPU, on a GPU architecture with no kernel, and where a gradient is needed.
+    A call that needs a gradient has kernels of its own. The reference serves on the CPU, and where there is no kernel.
     KERNELYARD_REFERENCE=1, set before the import, sends every call to it.
 
     Args:
@@ -62,7 +65,7 @@ def _eager(x: Any, cos: Any, sin: Any, seq_len: Any) -> Any:
     except (AttributeError, RuntimeError, TypeError):  # no tensor, or one without memory, as under vmap
         _known = None
     if _known is None or _needs_gradient(x, cos, sin):
-        return _dispatcher.call_reference(x, cos, sin, seq_len)
+        return (_dispatcher.call_reference if _known is None else _train)(x, cos, sin, seq_len)
     for _fits, _plan in _known:
         if _fits(x, cos, sin):
             return _plan(x, cos, sin, seq_len)
@@ -75,6 +78,8 @@ def _needs_gradient(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> bo
 
 
 def _traced(x: Any, cos: Any, sin: Any, seq_len: Any) -> Any:
+    if _is_trained and _needs_gradient(x, cos, sin):
+        return _train(x, cos, sin, seq_len)
     if _dispatch.REFERENCE_ONLY or not x.is_cuda or _needs_gradient(x, cos, sin):
         return _reference.run(x, cos, sin, seq_len)
     if _is_autocast():  # a compiled graph runs with it off, so the op could not tell which dtypes were traced
