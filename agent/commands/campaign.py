@@ -97,13 +97,15 @@ def iterate(
         limits, machine = Limits(iters, minutes, tokens, money, patience, roofline), executor.machine()
         language = lang and lang.value
         search, done = run_search(
-            campaigns, proposer, limits, parallel, progress, op if len(ops) == 1 else None, language=language, hint=hint
+            campaigns, proposer, limits, parallel, progress, op, language=language, hint=hint
         )
     if isinstance(proposer, Tuner) and "nothing is left" in search.why:
         show("The tuner has nothing left to try. For new ideas set a model, or use `agent prompt` and `agent submit`.")
     for each in (campaign.op for campaign in campaigns):
         if (its := [iteration for iteration in done if iteration.op == each.name]) or not every:
             show(closing(workspace, each, machine, its))
+    if op and ops[0].spec.gradients and not ops[0].training:
+        show(f"That was for inference. `--op {ops[0].for_training.name}` searches for its forward with a backward.")
     if not machine.gpu:
         show(recap(workspace, ops, done, isinstance(proposer, Tuner)))
     if broken := broken | search.broken:
@@ -148,11 +150,6 @@ def run_search(
     return search, done
 
 
-def with_training(workspace: Workspace, name: str) -> list[Op]:
-    op = workspace.op(name)
-    return [op, workspace.op(op.for_training.name)] if op.spec.gradients and not op.training else [op]
-
-
 def chosen_ops(
     workspace: Workspace, op: str | None, every: bool, broken: dict[str, InputError] | None = None
 ) -> list[Op]:
@@ -160,7 +157,7 @@ def chosen_ops(
     if (op is None) != every:
         raise InputError("give --op OP, or --all for every op")
     if op is not None:
-        return with_training(workspace, op)
+        return [workspace.op(op)]
     ops, broken = [], {} if broken is None else broken
     for name in workspace.op_names():
         try:

@@ -29,7 +29,8 @@ def test_trial(executor, row):
         assert found.rejected and re.search(row["reason"], found.reason), found.reason
         return
     allowed = {"nondeterministic"} if path.stem == "atomic_split_k" else set()
-    assert set(found.limits) - allowed == set(row["verdict"].split(":")[1:]), found.notes
+    limits = {*row["verdict"].split(":")[1:], *(["no_gradient"] if op.spec.gradients else [])}
+    assert set(found.limits) - allowed == limits, found.notes
     assert found.weak_spec is None
     assert found.timed == bool(found.machine.gpu)
 
