@@ -16,11 +16,15 @@ from evaluator.runtime.results import as_list
 from evaluator.shared.inputs import arguments
 from evaluator.spec.cases import Case, small
 
+FOR_INFERENCE = {path.name for path in ROOT.glob("ops/*") if (ROOT / "kernels" / path.name / "routes.json").exists()}
+
 
 @anywhere
-@pytest.mark.parametrize("op", sorted({path.parent.name for path in ROOT.glob("kernels/*/routes.json")} - set(OPS)))
+@pytest.mark.parametrize("op", sorted(FOR_INFERENCE - set(OPS)))
 def test_the_other_promoted_ops_agree_with_their_references_on_odd_strides_too(op, device):
     the_op = read_op(ROOT / "ops" / op)
+    if device == "cpu" and "aten.histc(sort.to(torch.int32)" in the_op.reference:
+        pytest.skip("it was planned on a GPU, and PyTorch has no histogram of integers on the CPU")
     oracle, case = Oracle(the_op, torch.zeros(1, device=device).device), Case(small(the_op.spec, the_op.spec.points[0]))
     tensors = oracle.inputs(case, seed=0)
     wanted = oracle.expected(case, tensors)

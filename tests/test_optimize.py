@@ -59,7 +59,7 @@ def planned(run, workspace, *args):
 @pytest.mark.parametrize(
     ("name", "how", "wanted"),
     [
-        ("llama", "loss", {"gemm_swiglu": 2, "qk_rope": 2, "residual_norm": 4, "linear_loss": 1}),
+        ("llama", "loss", {"gemm_swiglu": 2, "qk_rope": 2, "residual_norm": 4, "llama_linear_loss": 1}),
         ("qwen3", "compiled", {"gemm_swiglu": 2, "qk_rope": 2, "qwen3_projections": 2}),
         ("gpt2", "eager", {"gpt2_linear_tanh": 2, "gpt2_residual_norm_2": 4}),
         ("vit", "eager", {"vit_projections": 2, "vit_attention": 2, "vit_linear_gelu": 2, "vit_residual_norm": 4}),

@@ -118,6 +118,15 @@ def test_gradients_leave_the_champions_of_inference_and_come_with_an_export(work
     )
 
 
+def test_kernels_that_train_an_earlier_reference_are_not_called(workspace):
+    promote(workspace, "gate")
+    write(workspace.root / "ops/gate/reference.py", "def run(a, b):\n    return a - b\n")
+    commit_all(workspace.root)
+    assert campaign(workspace, "gate").run(Proposal(author="test", candidate=kernel("gate"))).verdict == "WIN"
+    call = "import torch; from kernels.gate import gate; a = torch.ones(3, requires_grad=True)\n"
+    run_in(workspace, "-c", call + "assert not gate(a, a).any()")
+
+
 def test_settling_writes_both_entry_points_again(workspace, warm_agent):
     promote(workspace, "gate")
     written = git(workspace.root, "rev-parse", "HEAD:kernels")

@@ -96,9 +96,7 @@ def iterate(
         campaigns = open_campaigns(workspace, ops, executor, progress, broken if every else None)
         limits, machine = Limits(iters, minutes, tokens, money, patience, roofline), executor.machine()
         language = lang and lang.value
-        search, done = run_search(
-            campaigns, proposer, limits, parallel, progress, op, language=language, hint=hint
-        )
+        search, done = run_search(campaigns, proposer, limits, parallel, progress, op, language=language, hint=hint)
     if isinstance(proposer, Tuner) and "nothing is left" in search.why:
         show("The tuner has nothing left to try. For new ideas set a model, or use `agent prompt` and `agent submit`.")
     for each in (campaign.op for campaign in campaigns):

@@ -55,7 +55,7 @@ def entry_point(workspace: Workspace, op: Op) -> str:
     text = render_template(
         "training_entry.py.j2" if op.training else "entry.py.j2",
         base=op.folder,
-        trained=op.for_training.name if spec.gradients else None,
+        trained=workspace.op(op.for_training.name) if spec.gradients else None,
         op=op.name,
         package=workspace.settings.package,
         spec=spec,

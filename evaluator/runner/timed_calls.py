@@ -13,16 +13,13 @@ import torch
 
 from evaluator.runner.timer import Call, Span, Timer
 from evaluator.runtime.results import as_list, conformed, conforming
+from evaluator.shared.backward import FORWARD, SAVING
 from evaluator.shared.faults import Rejected
 from evaluator.shared.input_pools import DRAWS, Pool
 from evaluator.shared.mailbox import Opened, Slot
 from evaluator.shared.messages import TimedCall
 
 FORWARDS = 9
-
-
-def forward_of(both: Any) -> Callable[..., Any]:
-    return lambda *args: both.forward(both.tracked(args))
 
 
 @dataclass
@@ -114,29 +111,26 @@ class TimedCalls:
         finally:
             gc.enable()
 
-    def training(self, key: str, name: str, both: Any) -> dict[str, float]:
-        """The forward's time alone, and the memory. `both` is the entrant's `WithBackward`."""
+    def training(self, key: str, name: str, run: Callable[..., Any]) -> dict[str, float]:
+        """The forward's time alone, and the memory. A call's last argument is its use."""
         stage = self.stages[key]
-        calls = [
-            Call(functools.partial(stage.draw, draw), forward_of(both), lambda *_: None, stage.host[name])
-            for draw in range(FORWARDS)
-        ]
-        forward = statistics.median(span.microseconds for span in self.timer.spans(calls))
+
+        def forward(*args: Any) -> Any:
+            return run(*args[:-1], FORWARD)
+
+        draws = (functools.partial(stage.draw, draw) for draw in range(FORWARDS))
+        spans = self.timer.spans([Call(draw, forward, lambda *_: None, stage.host[name]) for draw in draws])
         args = stage.draw(0)
+        gc.collect()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        both(*args)
-        peak = torch.cuda.max_memory_allocated() - before
-        with torch.enable_grad():  # copies, so that an input counts if only the backward holds it
-            named = {
-                at: each.clone() if at in both.wanted and each is not None else each
-                for at, each in both.tracked(args).items()
-            }
-        nodes = [each.grad_fn for each in both.forward(named)]
-        del named
+        run(*args)
+        peak, before = torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated()
+        graph = run(*args[:-1], SAVING)
         saved = torch.cuda.memory_allocated() - before
-        del nodes
-        return {"forward": round(forward, 3), "peak_bytes": peak, "saved_bytes": saved}
+        del graph
+        microseconds = statistics.median(span.microseconds for span in spans)
+        return {"forward": round(microseconds, 3), "peak_bytes": peak, "saved_bytes": saved}
 
     def fetch(self, key: str, draw: int, slots: dict[str, Slot]) -> None:
         kept = self.stages[key].kept.pop(draw)

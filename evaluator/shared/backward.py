@@ -13,6 +13,7 @@ Tensors = dict[str, torch.Tensor]
 
 GRAD = ".grad"  # after a result's name, the incoming gradient; after an argument's, the one that is computed
 USUAL, COMPILED = "", "with its forward and backward apart, as under torch.compile"
+FORWARD, SAVING = "the forward alone", "what it saves"  # in a use's place, to measure those
 NO_GRADIENT = "its results need no gradient, though its inputs do; call the kernels in a torch.autograd.Function"
 
 
@@ -84,7 +85,16 @@ class WithBackward:
             raise TypeError(f"run must return {len(self.returns)} tensors: {', '.join(self.returns)}")
         return results
 
-    def __call__(self, *values: Any) -> tuple[torch.Tensor, ...]:
+    def graph(self, values: Sequence[Any], copies: bool) -> tuple[Any, ...]:
+        """With `copies`, it alone holds the inputs and results that it has saved, so that they count as its memory."""
+        named = self.tracked([*values[:-1], USUAL])
+        with torch.enable_grad():
+            named |= {name: named[name].clone() for name in self.wanted if copies and named[name] is not None}
+        return tuple(each.grad_fn for each in self.forward(named))
+
+    def __call__(self, *values: Any) -> tuple[Any, ...]:
+        if values[-1] in (FORWARD, SAVING):
+            return self.graph(values, copies=values[-1] == SAVING)
         use, named = self.uses[values[-1]], self.tracked(values)
         leaves = {name: named[name] for name in use.wanted if named[name] is not None}
         incoming = dict(zip(self.given, values[len(self.args) : -1], strict=True))

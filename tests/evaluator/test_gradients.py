@@ -1,6 +1,7 @@
 """Right backward kernels pass, and each bug that public ones have had is refused for its own fault."""
 
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from evaluator import Contest, InputError, Job, candidate_from, read_op
 from evaluator.judge.gradients import TrainingOracle
+from evaluator.shared.backward import SAVING, WithBackward
 from evaluator.shared.training import as_judged
 from evaluator.spec.cases import Case, cases
 
@@ -142,6 +144,18 @@ def test_where_pytorch_itself_is_far_off_a_gradient_may_follow_it_within_roundin
     tensors = oracle.inputs(case, 0) | {"loss.grad": torch.tensor(0.7)}
     got = oracle.native(case, tensors | {"loss.grad": torch.tensor(1.0)})["x.grad"] * (0.7 * scale)
     assert oracle.compare(got, "x.grad", oracle.expected(case, tensors)).passed == passes
+
+
+def test_the_graph_that_is_measured_holds_only_what_was_saved():
+    seen = []
+
+    def run(a, b):
+        seen.extend(weakref.ref(each.untyped_storage()) for each in (a, b))
+        return a.sin() + b
+
+    both = WithBackward(run, ["a", "b"], ["output"], ["a", "b"], ["output"])
+    graph = both(*torch.ones(3, 4), SAVING)
+    assert graph and [each() is not None for each in seen] == [True, False]
 
 
 def test_every_stock_op_for_training_has_cases_that_its_reference_takes():
