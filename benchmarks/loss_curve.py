@@ -72,9 +72,8 @@ def main() -> None:
     print(explain(loss_of, model, batches[0]))
     curves = {name: losses(copy.deepcopy(model), batches, backend) for name, backend in BACKENDS.items()}
     for name, curve in curves.items():
-        print(
-            f"{name}: last loss {curve[-1]:.4f}; mean distance from {PLAIN}'s {(curve - curves[PLAIN]).abs().mean():.5f}"
-        )
+        distance = (curve - curves[PLAIN]).abs().mean()
+        print(f"{name}: last loss {curve[-1]:.4f}; mean distance from {PLAIN}'s {distance:.5f}")
     plot(curves, given.out)
 
 

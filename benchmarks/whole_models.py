@@ -156,10 +156,8 @@ def race(entries: list[tuple[str, str]], scratch: Path) -> list[dict[str, Any]]:
 def show(rows: list[dict[str, Any]]) -> None:
     print("step | contender | ms | the first's speed over it | error | first call, s | peak, GB")
     for row in rows:
-        figures = (
-            f"{row['ms']:.3f} | {Speedup(**row['speedup'])} | {row.get('error', math.nan):.4f} | {row['first_s']:.0f}"
-        figures += f" | {row['peak'] / 1e9:.1f}"
-        )
+        figures = f"{row['ms']:.3f} | {Speedup(**row['speedup'])} | {row.get('error', math.nan):.4f}"
+        figures += f" | {row['first_s']:.0f} | {row['peak'] / 1e9:.1f}"
         print(f"{row['step']} | {row['contender']} | {figures}", flush=True)
 
 

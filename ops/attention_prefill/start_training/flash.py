@@ -164,7 +164,7 @@ def strides(*tensors):
 def forward(q, k, v):
     batch, heads, length, size = q.shape
     out, lse = torch.empty_like(q), q.new_empty((batch, heads, length), dtype=torch.float32)
-    keys, stages = (KEYS or size, STAGES) if is_hopper(q) else (32, 3)
+    keys, stages = (KEYS or size, STAGES) if is_hopper(q) else (2048 // size, 3)
     attend[grid(batch * heads, length, 128)](
         q, k, v, out, lse, *strides(q, k, v, out), batch * heads, heads, heads // k.shape[1], length,
         size, 128, keys, num_warps=8, num_stages=stages,
