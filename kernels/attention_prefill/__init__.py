@@ -21,9 +21,11 @@ _plans = _dispatcher.plans
 _is_compiling = torch.compiler.is_compiling
 _is_autocast = torch.is_autocast_enabled
 _in_forward_mode = _guards.in_forward_mode
-_train = _dispatcher.call_reference
-if _is_trained := (Path(__file__).parent.parent / "attention_prefill_training" / "routes.json").exists():
-    _train = importlib.import_module("..attention_prefill_training", __name__).attention_prefill_training
+_train, _is_trained = _dispatcher.call_reference, False
+if (Path(__file__).parent.parent / "attention_prefill_training" / "routes.json").exists():
+    _training = importlib.import_module("..attention_prefill_training", __name__)
+    if _training._dispatcher.spec_hash == "fbc97d2a8c6c":  # one of an earlier spec may compute something else
+        _train, _is_trained = _training.attention_prefill_training, True
 
 
 def attention_prefill(

@@ -22,9 +22,11 @@ _plans = _dispatcher.plans
 _is_compiling = torch.compiler.is_compiling
 _is_autocast = torch.is_autocast_enabled
 _in_forward_mode = _guards.in_forward_mode
-_train = _dispatcher.call_reference
-if _is_trained := (Path(__file__).parent.parent / "qk_rope_training" / "routes.json").exists():
-    _train = importlib.import_module("..qk_rope_training", __name__).qk_rope_training
+_train, _is_trained = _dispatcher.call_reference, False
+if (Path(__file__).parent.parent / "qk_rope_training" / "routes.json").exists():
+    _training = importlib.import_module("..qk_rope_training", __name__)
+    if _training._dispatcher.spec_hash == "481d3b365da2":  # one of an earlier spec may compute something else
+        _train, _is_trained = _training.qk_rope_training, True
 
 
 def qk_rope(
