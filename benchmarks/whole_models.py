@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from evaluator.spec.stats import Speedup, speedup, trimmed_mean
+from evaluator.spec.stats import Speedup, is_narrow, speedup, trimmed_mean
 
 EXACT, EAGER, LIGER, PLAIN, OURS = "float32", "eager", "liger", "torch.compile", "kernelyard"
 DESCENT = {"coordinate_descent_tuning": True}
@@ -34,7 +34,7 @@ TUNED: dict[str, tuple[dict[str, Any], str | None]] = {  # Inductor's options, a
     "descent+combo+freezing": (DESCENT | {"combo_kernels": True, "freezing": True}, None),
     "max-autotune": (DESCENT | {"max_autotune": True, "combo_kernels": True}, None),
 }
-TURNS, PRECISE, MOST_SECONDS = 10, 1.02, 15  # turns are added until every interval's ends are this near
+TURNS, MOST_SECONDS = 10, 15  # turns are added until every interval is narrow, or for this long
 LONG = 0.3  # a turn is the better of two runs, unless one takes this many seconds
 
 
@@ -121,7 +121,7 @@ def take_turns(rows: list[dict[str, Any]], lines: list[Connection]) -> None:
             line.send(True)
             row["turns"].append(line.recv())
         gains = [speedup(row["turns"], rows[0]["turns"]) for row in rows]
-        if time.monotonic() > end or all(gain.high < PRECISE * gain.low for gain in gains):
+        if time.monotonic() > end or all(map(is_narrow, gains)):
             break
     for row, gain in zip(rows, gains, strict=True):
         row |= {"ms": trimmed_mean(row["turns"]), "speedup": gain.model_dump()}

@@ -26,6 +26,7 @@ from evaluator.spec.op import MAX_BLOB_BYTES, TRAINING, Op, described, read_op
 from evaluator.spec.parts import ITEM_BYTES, dtype_name, identifier
 from evaluator.spec.records import (
     BASELINE,
+    COPY,
     LAUNCH_MICROSECONDS,
     PROTECTIONS,
     ArgInfo,
@@ -58,6 +59,7 @@ RUNTIME = Path(__file__).parent / "runtime"  # what promotion copies to kernels/
 
 __all__ = [
     "BASELINE",
+    "COPY",
     "ITEM_BYTES",
     "LANGUAGES",
     "LAUNCH_MICROSECONDS",

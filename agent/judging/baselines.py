@@ -21,8 +21,9 @@ from evaluator import (
     Timing,
     cache_folder,
 )
+from evaluator import COPY as COPY
 
-COMPILE, COPY = "torch.compile", "copy"
+COMPILE = "torch.compile"
 
 COMPILED = """import torch
 import reference

@@ -17,7 +17,7 @@ from evaluator.shared.inputs import arguments
 from evaluator.shared.messages import CANDIDATE, CallTime, TimedCall
 from evaluator.spec import stats
 from evaluator.spec.cases import Case
-from evaluator.spec.records import Times
+from evaluator.spec.records import COPY, Times
 
 
 @dataclass
@@ -140,7 +140,7 @@ class Measurement:
                 staged.errors = {"absolute_error": float(f"{absolute:.3g}"), "relative_error": float(f"{relative:.3g}")}
 
     def times(self, staged: Staged, name: str) -> Times:
-        gpu, trains = staged.gpu[name], self.oracle.op.training and name != "copy"
+        gpu, trains = staged.gpu[name], self.oracle.op.training and name != COPY
         return Times(
             median=round(statistics.median(gpu), 3),
             mean=round(stats.trimmed_mean(gpu), 3),

@@ -3,7 +3,7 @@
 from evaluator.judge.evaluation import JobRun
 from evaluator.judge.node import Node
 from evaluator.shared.training import TrainingOp
-from evaluator.spec.records import Evaluation, Job, Race
+from evaluator.spec.records import COPY, Evaluation, Job, Race
 
 
 def judged_job(node: Node, job: Job) -> Job:
@@ -16,7 +16,7 @@ def judged_job(node: Node, job: Job) -> Job:
 def judged_race(node: Node, race: Race) -> Race:
     if not isinstance(op := node.judged(race.op), TrainingOp):
         return race
-    entrants = {name: each if name == "copy" else op.harnessed(each) for name, each in race.entrants.items()}
+    entrants = {name: each if name == COPY else op.harnessed(each) for name, each in race.entrants.items()}
     return race.model_copy(update={"op": op, "entrants": entrants})
 
 

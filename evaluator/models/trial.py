@@ -28,11 +28,11 @@ from evaluator.runtime.graphs import EXAMPLE, needs_gradient, traces_of
 from evaluator.runtime.installed import Installed, installed
 from evaluator.runtime.masks import drop_causal_masks
 from evaluator.runtime.tracing import tensors_in
-from evaluator.spec.stats import speedup, trimmed_mean
+from evaluator.spec.stats import is_narrow, speedup, trimmed_mean
 
 COMPILED, OPTIMIZED = "torch.compile", "all ops"  # no op's name has a dot or a space
 TURNS, WARM_UPS, BURST_SECONDS = 20, 3, 0.02
-PRECISE, MOST_SECONDS = 1.02, 15  # turns are added until every interval's ends are this near, or for this long
+MOST_SECONDS = 15  # for which turns are added on a GPU, until every interval is narrow
 SMALL = 1024  # elements: a written input up to this size, such as a cache's length, is set back before every call
 NARROW = (torch.bfloat16, torch.float16)
 
@@ -149,10 +149,8 @@ class Tried:
 
     def turns(self, best: str) -> dict[str, list[float]]:
         """A card at its power limit changes its clock from one burst to the next, by more than an op may gain."""
-        times, end = (
-            {name: list[float]() for name in self.variants},
-            time.monotonic() + (MOST_SECONDS if self.on_gpu else 0),
-        )
+        times = {name: list[float]() for name in self.variants}
+        end = time.monotonic() + (MOST_SECONDS if self.on_gpu else 0)
         burst = max(1, round(BURST_SECONDS / min(self.seconds(name, 1) for name in [*self.variants] * WARM_UPS)))
         while True:
             for _ in range(TURNS):
@@ -160,7 +158,7 @@ class Tried:
                     self.call(name)  # the first after another's may pay for the change
                     times[name].append(self.seconds(name, burst))
             gains = (speedup(each, times[best]) for each in times.values())
-            if time.monotonic() > end or all(gain.high < PRECISE * gain.low for gain in gains):
+            if time.monotonic() > end or all(map(is_narrow, gains)):
                 return times
 
     def timed(self) -> GraphTrial:
@@ -169,7 +167,7 @@ class Tried:
             exact = self.exact()
             errors = {name: self.error(name, exact) for name in self.variants}
             times = self.turns(best)
-            host_share = statistics.median(self.host_share(best) for _ in range(TURNS))
+            host_share = statistics.median(self.host_share(best) for _ in range(TURNS)) if self.on_gpu else None
         found = {
             name: Variant(
                 microseconds=trimmed_mean(each) * 1e6,
@@ -191,7 +189,7 @@ class Tried:
             optimized=found[best],
             without={name: found.get(name, found[COMPILED]) for name in self.places},
             trains=self.trains,
-            host_share=host_share if self.on_gpu else None,
+            host_share=host_share,
         )
 
 

@@ -18,6 +18,7 @@ from evaluator.shared.faults import Rejected
 from evaluator.shared.input_pools import DRAWS, Pool
 from evaluator.shared.mailbox import Opened, Slot
 from evaluator.shared.messages import TimedCall
+from evaluator.spec.records import COPY
 
 FORWARDS = 9
 
@@ -74,7 +75,7 @@ class TimedCalls:
         invoke(*stage.draw(DRAWS - 1))
         result = invoke(*stage.draw(DRAWS - 2))
         stage.runs[name] = run
-        if name != "copy" and conformed(result, stage.returns, stage.strides) is not result:
+        if name != COPY and conformed(result, stage.returns, stage.strides) is not result:
             stage.runs[name] = conforming(run, stage.returns, stage.strides)
 
     def finish(self, stage: Stage, draw: int, keep: bool, args: list[Any], result: Any) -> None:

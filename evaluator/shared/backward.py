@@ -8,8 +8,7 @@ import torch
 
 from evaluator.runtime.halves import Halves, Hollow
 from evaluator.runtime.results import as_list, restrided
-
-Tensors = dict[str, torch.Tensor]
+from evaluator.shared.inputs import Tensors
 
 GRAD = ".grad"  # after a result's name, the incoming gradient; after an argument's, the one that is computed
 USUAL, COMPILED = "", "with its forward and backward apart, as under torch.compile"

@@ -22,6 +22,7 @@ PROTECTIONS = (
     "no reads of home or workspace",
     "no signals to other processes",
 )
+COPY = "copy"  # the entrant of a race that only copies the main input
 LAUNCH_MICROSECONDS = 1.3  # what the smallest kernel takes
 
 

@@ -63,6 +63,11 @@ def is_clear(one: Speedup) -> bool:
     return one.low > MARGIN or (one.high < NOT_WORTH and one.ratio <= MARGIN)
 
 
+def is_narrow(one: Speedup) -> bool:
+    """Whether it is known within 1% either way."""
+    return one.high < 1.02 * one.low
+
+
 def is_faster(one: Speedup) -> bool:
     return one.low > 1 and one.ratio > MARGIN
 
