@@ -15,6 +15,7 @@ from evaluator.shared.poison import bits
 from evaluator.spec import cases
 from evaluator.spec.cases import Case
 from evaluator.spec.records import Errors
+from evaluator.spec.schema import Spec
 
 COARSE = 16  # for inputs too large for float64, where the question is whether the right elements were read
 EXCUSABLE = 0.002  # of the card's memory: if a smaller case does not fit, something else is using the card
@@ -106,9 +107,10 @@ class Checks:
                 raise failed if anyway.status == failed.status else anyway from None
             raise Rejected(failed.status, f"under torch.inference_mode only: {failed.reason}") from None
 
-    def has_backward(self) -> bool:
+    def has_backward(self, spec: Spec) -> bool:
+        """`spec` is the job's. The oracle may have an earlier one, as its hash leaves out `gradients`."""
         case = self.small_and_large()[0]
-        return self.session.has_backward(self.spec, case, self.oracle.inputs(case, self.seed))
+        return self.session.has_backward(spec, case, self.oracle.inputs(case, self.seed))
 
     def shares_state_between_streams(self) -> None:
         """Two calls at once, the second later each time, so that every part of one meets another part of the other."""

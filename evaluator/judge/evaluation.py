@@ -209,7 +209,7 @@ class JobRun:
         if self.job.op.training:
             return
         if self.spec.gradients:
-            self.has_backward = checks.has_backward()
+            self.has_backward = checks.has_backward(self.spec)
             self.found["limits"] = [] if self.has_backward else ["no_gradient"]
         elif self.job.candidate.mentions_backward:
             self.found["notes"].append("its backward is unused and was not checked: the spec lists no `gradients`")

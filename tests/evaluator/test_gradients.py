@@ -124,6 +124,14 @@ def test_a_backward_that_the_spec_does_not_ask_for_is_called_unused(executor):
     assert without.hash == op.hash != op.for_training.hash
 
 
+def test_gradients_that_a_spec_gains_are_judged_by_the_same_evaluator(executor):
+    op = read_op(CASES / "gate")
+    op = op.model_copy(update={"spec_text": op.spec_text.replace("1048576", "524288")})  # which no other test has
+    without = op.model_copy(update={"spec_text": op.spec_text.replace('gradients = ["a", "b"]', "")})
+    wrong = source("gate", BUGS["a term is missing"][1])
+    assert [judge(executor, each, wrong).status for each in (without, op)] == ["passed", "wrong"]
+
+
 def test_a_gradient_whose_terms_cancel_is_judged_against_those():
     """At a target that is all but certain, p - 1 is 0 in float32."""
     oracle = TrainingOracle(as_judged(read_op(CASES / "mean_loss").for_training, CPU), CPU)
