@@ -1,7 +1,6 @@
 """Runs an op's kernels for training: as they are in eager calls, and as two operators in a compiled graph."""
 
 import ast
-import contextlib
 import functools
 import json
 from collections.abc import Sequence
@@ -38,7 +37,7 @@ class Training(Dispatcher):
         return places if set(places) <= set(self.gradients) else []
 
     def guarded(self, kernel: dict[str, Any], args: Sequence[Any]) -> Run:
-        run, device = super().guarded(kernel, args), args[self.given(args)[0]].device.type
+        run = super().guarded(kernel, args)
         if "folder" not in kernel:
             return run
         copies = bool({"contiguous", "aligned"} & set(kernel["guards"]))
@@ -53,12 +52,10 @@ class Training(Dispatcher):
                 import triton
 
                 triton.set_allocator(allocate)
-            return laid_out(grad, strides) if copies and grad is not None else grad
+            return aligned(grad, strides) if copies and grad is not None else grad
 
         def call(*args: Any) -> Any:
-            with (
-                torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else contextlib.nullcontext()
-            ):
+            with torch._C._DisableAutocast():
                 result = run(*args)
             for each in as_list(result, self.returns):
                 if each.requires_grad:
@@ -148,12 +145,12 @@ class Training(Dispatcher):
         halves = self.halves_for(sizes, call, tensors[0].device)
         likes = (each for each in halves.args if isinstance(each, Hollow))
         with torch.cuda.device_of(tensors[0]):
-            return halves.forward([laid_out(each, like.strides) for each, like in zip(tensors, likes, strict=True)])
+            return halves.forward([aligned(each, like.strides) for each, like in zip(tensors, likes, strict=True)])
 
     def backward(self, tensors: list[torch.Tensor], sizes: list[int], call: str, given: list[int]) -> Any:
         halves = self.halves_for(sizes, call, tensors[0].device)
         likes = [*halves.held, *halves.outputs[len(self.returns) :], *(halves.outputs[at] for at in given)]
-        tensors = [laid_out(each, like.strides) for each, like in zip(tensors, likes, strict=True)]
+        tensors = [aligned(each, like.strides) for each, like in zip(tensors, likes, strict=True)]
         with torch.cuda.device_of(tensors[0]):
             return halves.backward(tensors[: -len(given)], tuple(given), tensors[-len(given) :])
 
@@ -208,7 +205,7 @@ def described(args: Sequence[Any], wanted: list[int], folder: str) -> tuple[list
     return sizes, repr((folder, wanted, kinds))
 
 
-def laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+def aligned(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """With these strides, at an aligned address."""
     tensor = restrided(tensor, strides)
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
