@@ -1,5 +1,6 @@
 """An op with `gradients`: its second history, its promotion, and the calls of its users."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def promote(workspace, op, **script):
 
 
 def run_in(workspace, *args, **env):
-    env = environment(PYTHONPATH=str(workspace.root), **env)
+    env = environment(PYTHONPATH=os.pathsep.join([str(workspace.root), os.environ.get("PYTHONPATH", "")]), **env)
     done = subprocess.run([sys.executable, *args], cwd=workspace.root, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
 

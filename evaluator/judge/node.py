@@ -45,6 +45,23 @@ def describe(target: str) -> Machine:
     )
 
 
+@contextlib.contextmanager
+def card_locked(say: Callable[[str], None]) -> Iterator[None]:
+    """One job uses a card at a time, whoever runs it. The system frees the lock when its holder dies."""
+    folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    path = Path(folder, f"kernelyard-{torch.cuda.get_device_properties(0).uuid}.lock")
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("waiting for another command to finish with the GPU")
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 class Node:
     """The machine that a judge runs on, and all that it keeps between jobs."""
 
@@ -83,23 +100,14 @@ class Node:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """One job uses a card at a time, whoever runs it. The system frees the lock when its holder dies."""
         if not self.gpu:
             yield
             return
-        folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
-        path = Path(folder, f"kernelyard-{torch.cuda.get_device_properties(0).uuid}.lock")
-        descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o644)
-        try:
+        with card_locked(self.say):
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.say("waiting for another command to finish with the GPU")
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            if torch.cuda.memory_reserved() > self.machine.memory_bytes / 10:
-                torch.cuda.empty_cache()
-            if len(self.mailbox.memory) > self.machine.memory_bytes / 40:
-                self.mailbox.trim(everything=True)
-            os.close(descriptor)
+                yield
+            finally:
+                if torch.cuda.memory_reserved() > self.machine.memory_bytes / 10:
+                    torch.cuda.empty_cache()
+                if len(self.mailbox.memory) > self.machine.memory_bytes / 40:
+                    self.mailbox.trim(everything=True)

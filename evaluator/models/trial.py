@@ -17,7 +17,7 @@ from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from evaluator.judge.node import describe
+from evaluator.judge.node import card_locked, describe
 from evaluator.models.optimizers import OptimizerClock, synchronize
 from evaluator.models.records import GraphTrial, Trial, TrialOrder, Variant
 from evaluator.models.script import Step, run_script
@@ -163,7 +163,7 @@ class Tried:
 
     def timed(self) -> GraphTrial:
         best = OPTIMIZED if OPTIMIZED in self.variants else COMPILED
-        with self.modes():
+        with card_locked(print) if self.on_gpu else contextlib.nullcontext(), self.modes():
             exact = self.exact()
             errors = {name: self.error(name, exact) for name in self.variants}
             times = self.turns(best)
