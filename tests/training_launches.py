@@ -12,4 +12,8 @@ if DEVICE == "cpu":
 else:
     from triton import knobs
 
-    knobs.runtime.launch_enter_hook.add(lambda launch: LAUNCHES.append(launch.get()["name"]))
+    def note(launch):
+        if not (name := launch.get()["name"]).startswith("triton_"):  # Inductor's own
+            LAUNCHES.append(name)
+
+    knobs.runtime.launch_enter_hook.add(note)

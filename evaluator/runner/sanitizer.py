@@ -38,9 +38,12 @@ UNSETTLED = (
     "a second look could not tell whether it is real. "
     "If one lane arrives at an mbarrier for its warp, have every lane arrive, which racecheck can follow"
 )
+# The kernels of cuBLAS, cuDNN and PyTorch's attention, which a spec may allow. racecheck reports races in them too.
+LIBRARIES = ("nvjet_", "_xmma_", "cutlass_80_", "cudnn_generated_", "_ZN5cudnn", "pytorch_flash", "fmha_cutlass")
+NOT_LIBRARIES = tuple(word for name in LIBRARIES for word in ("--kernel-name-exclude", f"kns={name}"))
 OPTIONS = {
     "memcheck": ("--print-limit", "3", "--show-backtrace", "device", "--report-api-errors", "no"),
-    "racecheck": ("--print-limit", "0", "--show-backtrace", "no"),
+    "racecheck": ("--print-limit", "0", "--show-backtrace", "no", *NOT_LIBRARIES),
 }
 
 

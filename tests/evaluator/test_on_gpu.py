@@ -83,6 +83,17 @@ def test_racecheck_finds_a_race_that_changes_no_result(executor):
     assert (found.status, "racecheck" in found.reason) == ("rule_broken", True), found.reason
 
 
+def test_racecheck_leaves_an_allowed_librarys_kernels_alone(executor):
+    spec = 'allow = ["matmul"]\n[args]\nx = { shape = [8, 2048], dtype = "bfloat16" }\n'
+    spec += 'w = { shape = ["n", 2048], dtype = "bfloat16" }\n[axes]\nn = { min = 256 }\n[[workloads]]\nn = 512\n'
+    source = "def run(x, w):\n    return x @ w.T\n"
+    op = Op(name="product", spec_text=spec, reference=source)
+    found = judge(executor, candidate_from({"kernel.py": source}), op, sanitize=True)
+    if found.sanitizers.get("racecheck") == "not installed":
+        pytest.skip("needs compute-sanitizer")
+    assert (found.status, found.sanitizers["racecheck"][:6]) == ("passed", "passed"), found.reason
+
+
 def test_arithmetic_hidden_from_dispatch_is_seen_in_the_trace(executor):
     hidden = LAUNCHER.replace("    return out", "    with torch._C._DisableTorchDispatch():\n        return x * 2")
     assert "library kernel" in judge(executor, cuda(HONEST, hidden)).reason
