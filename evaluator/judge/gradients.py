@@ -29,7 +29,9 @@ class Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def disturbed(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor * (1 + JITTER * torch.randn_like(tensor)) if tensor.dtype == torch.float64 else tensor
+            if tensor.dtype != torch.float64:
+                return tensor
+            return torch.randn_like(tensor).mul_(JITTER).add_(1).mul_(tensor)  # in place, as logits may take 8 GB
 
         if "backward" in func.__name__ and func in decomposition_table:  # terms cancel inside these too
             with self:
@@ -78,8 +80,11 @@ class TrainingOracle(Oracle):
         if not expected.right[name].isfinite().all():  # where NaNs lie depends on the formula; an overflow must show
             overflowed = not all(each.isfinite().all() for key, each in expected.tensors.items() if key.endswith(GRAD))
             return found if overflowed and got.isfinite().all() else Comparison(0, 0, found.allowance)
-        if (floor := self.cancelled_terms(expected).get(name)) is None:
+        if not expected.exact:
             return found
+        floor = self.cancelled_terms(expected).get(name)
+        if floor is None:  # the disturbed runs did not fit in memory
+            floor = torch.zeros_like(row_sizes(expected.exact[name]))
         native = (expected.rounded or expected.native)[name]
         return compare(got, expected.right[name], native, self.widen * widen, self.spec.tf32, floor)
 

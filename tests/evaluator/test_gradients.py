@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from evaluator import Contest, InputError, Job, candidate_from, read_op
-from evaluator.judge.gradients import TrainingOracle
+from evaluator.judge.gradients import Jitter, TrainingOracle
 from evaluator.shared.backward import SAVING, WithBackward
 from evaluator.shared.training import as_judged
 from evaluator.spec.cases import Case, cases
@@ -144,9 +144,16 @@ def test_a_gradient_whose_terms_cancel_is_judged_against_those():
         assert oracle.compare(got, "logits.grad", expected).passed == passes
 
 
+def out_of_memory(*args, **kwargs):
+    raise torch.OutOfMemoryError
+
+
+@pytest.mark.parametrize("fits", [True, False])
 @pytest.mark.parametrize(("scale", "passes"), [(1, True), (1.2, False)])
-def test_where_pytorch_itself_is_far_off_a_gradient_may_follow_it_within_roundings(scale, passes):
+def test_where_pytorch_itself_is_far_off_a_gradient_may_follow_it_within_roundings(scale, passes, fits, monkeypatch):
     """Huge logits in bfloat16 have another largest one than in float64. Here the incoming gradient is applied last."""
+    if not fits:
+        monkeypatch.setattr(Jitter, "__torch_dispatch__", out_of_memory)
     oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/linear_loss").for_training, CPU), CPU)
     case = Case({"T": 256, "V": 2000, "H": 128, "ignore_index": -100, "reduction": "sum"}, "huge", "x")
     tensors = oracle.inputs(case, 0) | {"loss.grad": torch.tensor(0.7)}
