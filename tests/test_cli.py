@@ -230,13 +230,17 @@ def test_the_repositorys_own_history_opens_and_its_kernels_are_unedited():
     from agent.library import verify
     from agent.workspace import find_workspace
 
-    workspace = find_workspace(ROOT)
+    workspace, without_champion = find_workspace(ROOT), set()
     for name in workspace.op_names():
         history = History(workspace, name)
         assert all(history.candidate(each) for each in history.all() if each.source_hash)
         assert verify.verify_files(workspace, workspace.op(name)).status == "passed"
-        if any(each.gpu for each in history.entries()) or not workspace.op(name).spec.gradients:
-            assert verify.recorded_routes(history)["sm_90"].spec_hash == workspace.op(name).hash
+        if routes := verify.recorded_routes(history).get("sm_90"):
+            assert routes.spec_hash == workspace.op(name).hash
+        else:
+            without_champion.add(name)
+    trained = ("rope", "qk_rope", "rms_norm", "residual_norm", "gemm_swiglu", "attention_prefill", "linear_loss")
+    assert without_champion == {"rms_norm", "linear_loss", *(f"{name}_training" for name in trained)}
 
 
 def test_in_a_shared_run_an_op_with_a_broken_file_drops_out(root, warm_agent):
