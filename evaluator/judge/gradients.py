@@ -80,11 +80,8 @@ class TrainingOracle(Oracle):
         if not expected.right[name].isfinite().all():  # where NaNs lie depends on the formula; an overflow must show
             overflowed = not all(each.isfinite().all() for key, each in expected.tensors.items() if key.endswith(GRAD))
             return found if overflowed and got.isfinite().all() else Comparison(0, 0, found.allowance)
-        if not expected.exact:
+        if (floor := self.cancelled_terms(expected).get(name)) is None:
             return found
-        floor = self.cancelled_terms(expected).get(name)
-        if floor is None:  # the disturbed runs did not fit in memory
-            floor = torch.zeros_like(row_sizes(expected.exact[name]))
         native = (expected.rounded or expected.native)[name]
         return compare(got, expected.right[name], native, self.widen * widen, self.spec.tf32, floor)
 
@@ -95,14 +92,13 @@ class TrainingOracle(Oracle):
         """
         if not expected.exact or not expected.case or expected.floors:
             return expected.floors
-        exact, terms = expected.exact, Tensors()
+        exact = expected.exact
+        sizes = {name: row_sizes(each) for name, each in exact.items() if name.endswith(GRAD) and each.numel()}
+        terms = {name: torch.zeros_like(each) for name, each in sizes.items()}  # a disturbed run may not fit in memory
         for _ in range(JITTERS):
             with Jitter():
                 other = self.steered(expected.case, expected.tensors, True, following(expected.decisions))[0] or {}
-            for name in (name for name in other if name.endswith(GRAD) and exact[name].numel()):
-                moved = row_sizes(other[name] - exact[name]) / JITTER
-                terms[name] = moved.maximum(terms.get(name, moved))
-        expected.floors = {
-            name: each.where(each > CANCELLED * row_sizes(exact[name]), 0) for name, each in terms.items()
-        }
+            for name in terms.keys() & other.keys():
+                terms[name] = terms[name].maximum(row_sizes(other[name] - exact[name]) / JITTER)
+        expected.floors = {name: each.where(each > CANCELLED * sizes[name], 0) for name, each in terms.items()}
         return expected.floors
