@@ -43,8 +43,13 @@ LIBRARIES = ("nvjet_", "_xmma_", "cutlass_80_", "cudnn_generated_", "_ZN5cudnn",
 NOT_LIBRARIES = tuple(word for name in LIBRARIES for word in ("--kernel-name-exclude", f"kns={name}"))
 OPTIONS = {
     "memcheck": ("--print-limit", "3", "--show-backtrace", "device", "--report-api-errors", "no"),
-    "racecheck": ("--print-limit", "0", "--show-backtrace", "no", *NOT_LIBRARIES),
+    "racecheck": ("--print-limit", "0", "--show-backtrace", "no"),
 }
+
+
+def options_for(op: Op) -> dict[str, tuple[str, ...]]:
+    """By tool. Where no library is allowed, a kernel of any name is the candidate's own."""
+    return OPTIONS | {"racecheck": OPTIONS["racecheck"] + (NOT_LIBRARIES if op.spec.allow else ())}
 
 
 def started(tool: str, *options: str, cases: Iterable[int] = ()) -> subprocess.Popen[str]:
@@ -70,8 +75,8 @@ class Sanitizer:
 
     def start(self, order: dict[str, Any]) -> None:
         Path("order.json").write_text(json.dumps(order))
-        self.folder = Path(order["folder"])
-        self.processes = {tool: started(tool, *OPTIONS[tool]) for tool in TOOLS}
+        self.folder, self.options = Path(order["folder"]), options_for(Op.model_validate(order["op"]))
+        self.processes = {tool: started(tool, *self.options[tool]) for tool in TOOLS}
         self.logs = {}
         for tool, process in self.processes.items():
             assert process.stdout
@@ -105,8 +110,9 @@ class Sanitizer:
             reports = {pair: (number, text) for pair, text in races.reported(part).items()} | reports
         real: dict[races.Pair, bool] = {}
         if doubtful := reports and races.uses_mbarriers(self.folder):
+            cases = sorted({number for number, _ in reports.values()})[:MOST_RERUNS]
             with ThreadPoolExecutor() as threads:
-                for found in threads.map(hazards, sorted({number for number, _ in reports.values()})[:MOST_RERUNS]):
+                for found in threads.map(hazards, cases, itertools.repeat(self.options["racecheck"])):
                     real |= {pair: is_real or real.get(pair, False) for pair, is_real in found.items()}
         for pair, (_, text) in reports.items():
             if real.get(pair, True):
@@ -115,9 +121,9 @@ class Sanitizer:
         return len(reports)
 
 
-def hazards(case: int) -> dict[races.Pair, bool]:
+def hazards(case: int, options: Iterable[str] = OPTIONS["racecheck"]) -> dict[races.Pair, bool]:
     """From that case backwards: another process prints the reports, and nothing keeps it in step with our lines."""
-    process = started("racecheck", *OPTIONS["racecheck"], "--racecheck-report", "hazard", cases=range(case, -1, -1))
+    process = started("racecheck", *options, "--racecheck-report", "hazard", cases=range(case, -1, -1))
     assert process.stdin and process.stdout
     process.stdin.close()
     try:

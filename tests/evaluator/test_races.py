@@ -1,10 +1,12 @@
 """Racecheck's reports: those that it can back reject, and the others do not."""
 
+from pathlib import Path
+
 import pytest
 from judging import SAMPLES, replaced
 
 from evaluator import Job, candidate_from, read_candidate, read_op
-from evaluator.runner import races
+from evaluator.runner import races, sanitizer
 
 READ, WRITE = "twice(float4 *)+0x350 in ring.cu:37", "twice(float4 *)+0xad0 in ring.cu:28"
 ARRIVE = 'asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"'
@@ -14,6 +16,13 @@ AT_ONE_SIZE['"r"(empty + 8 * stage) :'] = '"r"(empty + 8 * stage), "r"(tiles == 
 WAIT = "if (turn >= 2) wait(empty + 8 * stage, 1 - parity);"
 UNORDERED = {WAIT: "if (turn >= 2) { wait(full + 8 * stage, 1 - parity); __nanosleep(5000); }"}
 BESIDE = "__shared__ volatile int seen[64]; seen[threadIdx.x] = lane;\nif (seen[63 - threadIdx.x] < 0) return;\n"
+
+
+def test_kernels_are_spared_by_name_only_where_a_library_is_allowed():
+    op = read_op(Path(__file__).parents[2] / "ops/gemm_swiglu")
+    alone, with_cublas = map(sanitizer.options_for, (op, op.for_training))
+    assert "kns=nvjet_" in with_cublas["racecheck"]
+    assert "--kernel-name-exclude" not in alone["racecheck"] + with_cublas["memcheck"]
 
 
 def hazards(threads, write=WRITE):
