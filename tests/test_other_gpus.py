@@ -43,7 +43,7 @@ def test_every_stock_op_has_a_start_that_fits_the_card(workspace, arch):
 
     lacking = []
     with LocalExecutor(arch) as executor:
-        for op in map(workspace.op, workspace.op_names()):
+        for op in (each for each in map(workspace.op, workspace.op_names()) if each.is_sought):
             if not any(fits(compiled(executor, op, each)) for each in reversed(workspace.starts(op.name))):
                 lacking.append(op.name)
         greedy = compiled(executor, workspace.op("twice"), candidate_from(GREEDY))

@@ -21,7 +21,7 @@ def readable_ops(workspace: Workspace) -> list[Op]:
     for name in workspace.op_names():
         with contextlib.suppress(InputError):  # the commands that work on that op say what is wrong with it
             ops.append(workspace.op(name).model_copy(update={"blobs": {}}))
-    return ops
+    return [op for op in ops if op.is_sought]
 
 
 def plan_of(workspace: Workspace, script: Script, edits: Edits) -> Plan:

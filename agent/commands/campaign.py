@@ -164,7 +164,7 @@ def chosen_ops(
             continue
         except InputError as error:
             drop_out(name, error, broken)
-    if not ops:
+    if not (ops := [each for each in ops if each.is_sought]):
         raise (
             dropped_out(broken)
             if broken

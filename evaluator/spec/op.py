@@ -49,6 +49,11 @@ class Op(BaseModel):
         return self.model_copy(update={"name": self.folder + TRAINING, "training": True})
 
     @property
+    def is_sought(self) -> bool:
+        """Whether plans and searches of every op take it in. They leave out the inference of an op for training only."""
+        return self.training or not self.spec.training.get("only")
+
+    @property
     def hashed_reference(self) -> str:
         is_same = self.earlier_reference and code_of(self.earlier_reference) == code_of(self.reference)
         return self.earlier_reference if is_same else self.reference
@@ -105,7 +110,8 @@ def parse_spec(text: str, training: bool = False) -> Spec:
     try:
         table = tomllib.loads(text)
         spec = Spec.model_validate(table)
-        return Spec.model_validate(table | spec.training) if training else spec
+        replaced = {key: item for key, item in spec.training.items() if key != "only"}
+        return Spec.model_validate(table | replaced) if training else spec
     except ValidationError as error:
         raise InputError(described(error)) from None
     except (ValueError, RecursionError) as error:

@@ -34,7 +34,7 @@ class Spec(Strict):
     args: dict[Name, Arg]
     workloads: list[dict[str, Any]] = Field(min_length=1)
     gradients: list[Name] = Field(default=[])
-    training: dict[Literal["workloads", "allow", "tolerance"], Any] = Field(default={})  # in place of those above
+    training: dict[Literal["workloads", "allow", "tolerance", "only"], Any] = Field(default={})
 
     @cached_property
     def free(self) -> dict[str, Axis]:
@@ -340,6 +340,8 @@ class Spec(Strict):
             raise ValueError("an op with `gradients` can't have `canonical`, nor an `in_place` or `constant` argument")
         if self.training and not self.gradients:
             raise ValueError("[training] needs `gradients`")
+        if not isinstance(self.training.get("only", False), bool):
+            raise ValueError("training.only must be true or false")
 
     def check_strides(self, table: dict[str, list[int | str]], point: Point) -> None:
         for name, dims in table.items():
