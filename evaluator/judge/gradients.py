@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from evaluator.judge.compare import Comparison, as_rows, compare
+from evaluator.judge.compare import DIVERGED, Comparison, as_rows, compare
 from evaluator.judge.oracle import Expected, Oracle
 from evaluator.judge.steering import following
 from evaluator.shared.backward import COMPILED, GRAD, USUAL, WithBackward
@@ -46,6 +46,11 @@ def row_sizes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(rows, dim=1, keepdim=True) / math.sqrt(rows.shape[1])
 
 
+def is_far_off(native: torch.Tensor, right: torch.Tensor) -> bool:
+    """In any row."""
+    return bool((row_sizes(native.double() - right.double()) > DIVERGED * row_sizes(right.double())).any())
+
+
 class TrainingOracle(Oracle):
     """Its gradients are autograd's, through the reference."""
 
@@ -75,25 +80,26 @@ class TrainingOracle(Oracle):
 
     def compare(self, got: torch.Tensor, name: str, expected: Expected, widen: float = 1) -> Comparison:
         found = super().compare(got, name, expected, widen)
-        if found.passed or not name.endswith(GRAD):
+        if found.passed or not got.is_floating_point():
             return found
-        if not expected.right[name].isfinite().all():  # where NaNs lie depends on the formula; an overflow must show
+        right, native = expected.right[name], (expected.rounded or expected.native)[name]
+        if name.endswith(GRAD) and not right.isfinite().all():  # NaNs lie by the formula; an overflow must show
             overflowed = not all(each.isfinite().all() for key, each in expected.tensors.items() if key.endswith(GRAD))
             return found if overflowed and got.isfinite().all() else Comparison(0, 0, found.allowance)
-        if (floor := self.cancelled_terms(expected).get(name)) is None:
+        may_cancel = name.endswith(GRAD) or is_far_off(native, right)  # else a result can be had without that loss
+        if not may_cancel or (floor := self.cancelled_terms(expected).get(name)) is None:
             return found
-        native = (expected.rounded or expected.native)[name]
-        return compare(got, expected.right[name], native, self.widen * widen, self.spec.tf32, floor)
+        return compare(got, right, native, self.widen * widen, self.spec.tf32, floor)
 
     def cancelled_terms(self, expected: Expected) -> Tensors:
-        """By row of each gradient: the size of its terms where those cancel, and elsewhere 0.
+        """By row of each result and gradient: the size of its terms where those cancel, and elsewhere 0.
 
         Attention's gradient to a lone key is 0 by one formula and a rounding's remainder by another. Both are right.
         """
         if not expected.exact or not expected.case or expected.floors:
             return expected.floors
         exact = expected.exact
-        sizes = {name: row_sizes(each) for name, each in exact.items() if name.endswith(GRAD) and each.numel()}
+        sizes = {name: row_sizes(each) for name, each in exact.items() if each.is_floating_point() and each.numel()}
         terms = {name: torch.zeros_like(each) for name, each in sizes.items()}  # a disturbed run may not fit in memory
         for _ in range(JITTERS):
             with Jitter():

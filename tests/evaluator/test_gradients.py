@@ -9,6 +9,7 @@ import torch
 
 from evaluator import Contest, InputError, Job, candidate_from, read_op
 from evaluator.judge.gradients import Jitter, TrainingOracle
+from evaluator.judge.oracle import Oracle
 from evaluator.shared.backward import SAVING, WithBackward
 from evaluator.shared.training import as_judged
 from evaluator.spec.cases import Case, cases
@@ -142,6 +143,26 @@ def test_a_gradient_whose_terms_cancel_is_judged_against_those():
     for scales, passes in [([0, 1], True), ([1, 1.001], False)]:
         got = expected.native["logits.grad"] * torch.tensor(scales)[:, None]
         assert oracle.compare(got, "logits.grad", expected).passed == passes
+
+
+def test_a_result_is_judged_against_its_terms_where_pytorch_has_rows_far_off():
+    """With one value all over `down`, an output is a multiple of its hidden row's sum, which may be near 0."""
+    oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/gated_mlp").for_training, CPU), CPU)
+    case = Case({"M": 4096, "N": 128, "K": 128}, "offset", "down")
+    expected = oracle.expected(case, oracle.inputs(case, 0))
+    x, gate, up, down = (expected.tensors[name] for name in ("x", "gate", "up", "down"))
+    fused = (torch.nn.functional.silu((x @ gate.T).float()) * (x @ up.T)).bfloat16() @ down.T
+    assert not Oracle.compare(oracle, fused, "output", expected).passed
+    assert oracle.compare(fused, "output", expected).passed
+    assert not oracle.compare(fused * 1.1, "output", expected).passed
+
+
+def test_a_result_that_pytorch_has_right_gets_nothing_for_terms_that_cancel():
+    op = read_op(CASES / "gate").model_copy(update={"reference": "def run(a, b):\n    return (a - a.mean()) * b\n"})
+    oracle, case = TrainingOracle(as_judged(op.for_training, CPU), CPU), Case({"count": 4096}, "offset", "a")
+    expected = oracle.expected(case, oracle.inputs(case, 0))
+    assert not oracle.compare(expected.native["output"] * 1.01, "output", expected).passed
+    assert oracle.cancelled_terms(expected)["output"].all()
 
 
 def out_of_memory(*args, **kwargs):
