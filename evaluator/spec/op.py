@@ -50,7 +50,7 @@ class Op(BaseModel):
 
     @property
     def is_sought(self) -> bool:
-        """Whether plans and searches of every op take it in. They leave out the inference of an op for training only."""
+        """Plans and `--all` leave out the inference of an op that is for training only."""
         return self.training or not self.spec.training.get("only")
 
     @property

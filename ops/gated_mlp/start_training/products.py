@@ -9,17 +9,23 @@ BLOCK = 1024
 
 
 @triton.jit
+def rounded(x):
+    return x.to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
 def activate(gates, ups, hidden, d_hidden, d_ups, n, BLOCK: tl.constexpr):
     """With `d_hidden`, the gates' gradient takes its place."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     g, u = tl.load(gates + at, at < n).to(tl.float32), tl.load(ups + at, at < n).to(tl.float32)
     s = tl.sigmoid(g)
+    silu = rounded(g * s)
     if d_hidden is not None:
         given = tl.load(d_hidden + at, at < n).to(tl.float32)
-        tl.store(d_hidden + at, given * u * (s * (1 + g * (1 - s))), at < n)
-        tl.store(d_ups + at, given * (g * s), at < n)
+        tl.store(d_hidden + at, rounded(given * u) * (s * (1 + g * (1 - s))), at < n)
+        tl.store(d_ups + at, given * silu, at < n)
     if hidden is not None:
-        tl.store(hidden + at, g * s * u, at < n)
+        tl.store(hidden + at, silu * u, at < n)
 
 
 def over_elements(g, *others):

@@ -39,7 +39,7 @@ def add_and_normalise(
     tl.store(summed + at, total, mask=inside, eviction_policy="evict_last" if KEEP == 2 else "")
     wide = total.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, axis=1, keep_dims=True) / columns + eps)
-    tl.store(out + at, gains * (wide * scale).to(tl.bfloat16), mask=inside)
+    tl.store(out + at, wide * scale * gains, mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

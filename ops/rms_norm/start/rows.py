@@ -33,7 +33,7 @@ def normalise(
     wide = tl.load(x + at, mask=inside, other=0.0, eviction_policy=POLICY).to(tl.float32)
     gains = tl.load(gain + column, mask=column < columns)
     scale = tl.rsqrt(tl.sum(wide * wide, axis=1, keep_dims=True) / columns + eps)
-    tl.store(out + at, gains * (wide * scale).to(tl.bfloat16), mask=inside)
+    tl.store(out + at, wide * scale * gains, mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
