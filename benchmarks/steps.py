@@ -1,7 +1,7 @@
 """transformers' models with random weights, and a step of each. As a script, for `agent optimize`, it runs one."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -155,10 +155,12 @@ STEPS |= {f"{name}_graphs": STEPS[name] for name in ("vit", "moe", "resnet")}
 WITH_CUDA_GRAPHS = ("decode", "decode16", "qwen3_decode", "generate", "vit_graphs", "moe_graphs", "resnet_graphs")
 
 
-def make(name: str, settings: dict[str, Any] | None, exact: bool = False) -> Step:
+def make(name: str, settings: dict[str, Any] | None, exact: bool = False, changes: Iterable[Callable] = ()) -> Step:
     """`settings` are torch.compile's; with None the model runs eagerly, and if `exact`, in float32."""
     family, step = STEPS[name]
     model = build(family, exact)
+    for change in changes:
+        change(model)
     torch.manual_seed(1)
     return step(model, settings)
 

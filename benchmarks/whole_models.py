@@ -6,7 +6,6 @@ Each contender has a process of its own, with empty caches. All compile side by 
 import argparse
 import contextlib
 import gc
-import importlib
 import json
 import math
 import multiprocessing
@@ -21,7 +20,8 @@ from typing import Any
 
 from evaluator.spec.stats import Speedup, is_narrow, speedup, trimmed_mean
 
-EXACT, EAGER, LIGER, PLAIN, OURS = "float32", "eager", "liger", "torch.compile", "kernelyard"
+EXACT, EAGER, PLAIN, OURS = "float32", "eager", "torch.compile", "kernelyard"
+CHANGES = ("liger", "wide", "causal")  # to the model, before it is compiled: the functions of model_changes.py
 DESCENT = {"coordinate_descent_tuning": True}
 TUNED: dict[str, tuple[dict[str, Any], str | None]] = {  # Inductor's options, and the backend of attention
     "descent": (DESCENT, None),
@@ -38,11 +38,15 @@ TURNS, MOST_SECONDS = 10, 15  # turns are added until every interval is narrow, 
 LONG = 0.3  # a turn is the better of two runs, unless one takes this many seconds
 
 
+def parts_of(contender: str) -> tuple[list[str], str]:
+    """Its changes to the model, and how it is compiled."""
+    words = contender.split("+")
+    return [each for each in words if each in CHANGES], "+".join(each for each in words if each not in CHANGES) or EAGER
+
+
 def settings_of(contender: str, graphs: bool) -> dict[str, Any] | None:
-    if contender in (EAGER, LIGER):
+    if contender == EAGER:
         return None
-    if contender.startswith(f"{LIGER}+"):
-        return settings_of(contender.removeprefix(f"{LIGER}+"), graphs)
     if contender in TUNED:
         return {"options": TUNED[contender][0] | {"triton.cudagraphs": graphs}}
     mode = "reduce-overhead" if graphs else "default"
@@ -67,6 +71,7 @@ def contend(step: str, contender: str, scratch: Path, line: Connection) -> None:
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"):
         os.environ[name] = str(scratch / f"{step}-{contender}" / name)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+    import model_changes
     import steps
     import torch
     from filelock import FileLock
@@ -91,15 +96,14 @@ def contend(step: str, contender: str, scratch: Path, line: Connection) -> None:
         return logits
 
     take_turns_at_tuning(scratch / "lock")
-    attention = TUNED.get(contender.removeprefix(f"{LIGER}+"), (None, None))[1]
+    names, compiler = parts_of(contender)
+    changes, attention = [getattr(model_changes, name) for name in names], TUNED.get(compiler, (None, None))[1]
     torch.backends.cudnn.allow_tf32 = False
     try:
         with torch.no_grad(), sdpa_kernel(getattr(SDPBackend, attention)) if attention else contextlib.nullcontext():
             if contender == EXACT:
                 return line.send((exact(), 0, 0))
-            if contender.startswith(LIGER):
-                importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
-            made = steps.make(step, settings_of(contender, step in steps.WITH_CUDA_GRAPHS))
+            made = steps.make(step, settings_of(compiler, step in steps.WITH_CUDA_GRAPHS), changes=changes)
             first = timed()
             torch.cuda.empty_cache()  # what compiling and tuning took is no part of a step, and the others need it
             torch.cuda.reset_peak_memory_stats()
@@ -163,7 +167,7 @@ def show(rows: list[dict[str, Any]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    rivals = f"{', '.join([EAGER, LIGER, *TUNED])}; and {LIGER}+ before {PLAIN} or a tuned one"
+    rivals = f"{', '.join([EAGER, PLAIN, *TUNED])}; any of {', '.join(CHANGES)} may go before, joined by +"
     parser.add_argument("steps", nargs="+", help=f"STEP, or STEP:RIVAL,RIVAL from {rivals}")
     parser.add_argument("--backend", default=OURS, help="a library's name")
     parser.add_argument("--json", type=Path, help="where to keep every figure")
