@@ -66,6 +66,7 @@ class Timer:
             seen = traced(lambda: [(self.flush.zero_(), torch.cuda._sleep(1)) for _ in range(8)])
         except RuntimeError:
             seen = []
+        self.took: dict[int, float] = {}  # by the id of a call's `run`: its last microseconds on the host
         self.name = "cupti" if any(MARKER in activity.name for activity in seen) else "events"
 
     def chill(self) -> None:
@@ -75,12 +76,18 @@ class Timer:
         self.flush.zero_()
 
     def queue(self, call: Call, before: Callable[[], None], after: Callable[[], None]) -> None:
-        """The GPU spins while the host queues the call, so that the span shows none of the host's gaps."""
+        """The GPU spins while the host queues the call, so that the span shows none of the host's gaps.
+
+        Under a trace and after a wait the host is slower than in a loop, so the last such call counts too.
+        """
         args = call.prepare()
         self.chill()
-        torch.cuda._sleep(int(min(30 + 1.5 * call.host, 5000) * CYCLES_A_MICROSECOND))
+        host = max(call.host, self.took.get(id(call.run), 0))
+        torch.cuda._sleep(int(min(30 + 1.5 * host, 5000) * CYCLES_A_MICROSECOND))
         before()
+        start = time.perf_counter()
         result = call.run(*args)
+        self.took[id(call.run)] = (time.perf_counter() - start) * 1e6
         after()
         call.finish(args, result)
 

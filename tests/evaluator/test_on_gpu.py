@@ -122,6 +122,16 @@ def test_events_time_a_call_where_cupti_does_not():
     assert events == pytest.approx(cupti, rel=0.1)
 
 
+def test_a_host_that_is_slower_than_it_was_in_a_loop_leaves_no_gap_in_the_span():
+    code = (
+        "import time, torch; from evaluator.runner.timer import Call, Timer\n"
+        "x = torch.ones(8, device='cuda').neg()\n"
+        "calls = [Call(list, lambda: (x.neg(), time.sleep(0.001), x.neg()), lambda *_: None, 20)] * 9\n"
+        "print(sorted(span.microseconds for span in Timer().spans(calls))[4])"
+    )
+    assert float(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)) < 500
+
+
 def test_a_sync_in_the_launcher_is_the_limit_no_graph(executor):
     syncing = LAUNCHER.replace("    return out", "    torch.cuda.synchronize()\n    return out")
     found = judge(executor, cuda(HONEST, syncing), probe=True)
