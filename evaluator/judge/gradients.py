@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from evaluator.judge.compare import DIVERGED, Comparison, as_rows, compare
+from evaluator.judge.compare import DIVERGED, Comparison, as_rows, compare, unit
 from evaluator.judge.oracle import Expected, Oracle
 from evaluator.judge.steering import following
 from evaluator.shared.backward import COMPILED, GRAD, USUAL, WithBackward
@@ -49,6 +49,12 @@ def row_sizes(tensor: torch.Tensor) -> torch.Tensor:
 def is_far_off(native: torch.Tensor, right: torch.Tensor) -> bool:
     """In any row."""
     return bool((row_sizes(native.double() - right.double()) > DIVERGED * row_sizes(right.double())).any())
+
+
+def remainders(tensor: torch.Tensor) -> torch.Tensor:
+    """By row: the size whose allowance is what a sum in float32 leaves of terms as large as the whole tensor's RMS."""
+    sizes = row_sizes(tensor.double())
+    return (sizes.square().mean().sqrt() * min(1, unit(torch.float32) / unit(tensor.dtype))).expand_as(sizes)
 
 
 class TrainingOracle(Oracle):
@@ -96,15 +102,18 @@ class TrainingOracle(Oracle):
 
         Attention's gradient to a lone key is 0 by one formula and a rounding's remainder by another. Both are right.
         """
-        if not expected.exact or not expected.case or expected.floors:
+        if expected.floors or not expected.case:
             return expected.floors
-        exact = expected.exact
-        sizes = {name: row_sizes(each) for name, each in exact.items() if each.is_floating_point() and each.numel()}
-        terms = {name: torch.zeros_like(each) for name, each in sizes.items()}  # a disturbed run may not fit in memory
-        for _ in range(JITTERS):
+        exact, terms = expected.exact or {}, Tensors()
+        names = [name for name, each in expected.native.items() if each.is_floating_point() and each.numel()]
+        for _ in range(JITTERS if exact else 0):
             with Jitter():
                 other = self.steered(expected.case, expected.tensors, True, following(expected.decisions))[0] or {}
-            for name in terms.keys() & other.keys():
-                terms[name] = terms[name].maximum(row_sizes(other[name] - exact[name]) / JITTER)
-        expected.floors = {name: each.where(each > CANCELLED * sizes[name], 0) for name, each in terms.items()}
+            for name in names if other else []:
+                sizes = row_sizes(other[name] - exact[name]) / JITTER
+                terms[name] = terms.get(name, sizes).maximum(sizes)
+        for name, each in terms.items():
+            expected.floors[name] = each.where(each > CANCELLED * row_sizes(exact[name]), 0)
+        if not terms:  # float64 does not fit in memory, or a disturbed run does not
+            expected.floors = {name: remainders(expected.native[name]) for name in names}
         return expected.floors

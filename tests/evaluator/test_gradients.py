@@ -145,6 +145,21 @@ def test_a_gradient_whose_terms_cancel_is_judged_against_those():
         assert oracle.compare(got, "logits.grad", expected).passed == passes
 
 
+@pytest.mark.parametrize("whose", ["pytorch", "candidate"])
+def test_without_float64_a_cancelled_rows_remainder_passes_and_a_small_rows_error_does_not(whose):
+    """The first query has one key, so its gradient is 0, or what a sum in float32 leaves."""
+    oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/attention_prefill").for_training, CPU), CPU)
+    case = Case({"batch": 1, "heads": 2, "kv_heads": 2, "length": 64, "size": 64, "strides": 0})
+    expected = oracle.expected(case, oracle.inputs(case, 0), exact=False)
+    native = expected.native["q.grad"]
+    native[:, :, 0], native[:, :, 1] = 0, native[:, :, 1] / 100
+    got = native.clone()
+    (native if whose == "pytorch" else got)[:, :, 0] = 2e-7
+    assert expected.exact is None and oracle.compare(got, "q.grad", expected).passed
+    got[:, :, 1] *= 1.1
+    assert not oracle.compare(got, "q.grad", expected).passed
+
+
 def test_a_result_is_judged_against_its_terms_where_pytorch_has_rows_far_off():
     """With one value all over `down`, an output is a multiple of its hidden row's sum, which may be near 0."""
     oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/gated_mlp").for_training, CPU), CPU)
