@@ -13,7 +13,7 @@ from training_launches import DEVICE, LAUNCHES
 from kernels._runtime.backend import put_in
 from kernels.backend import backend, explain
 
-LAYERS = {"attention_prefill": 2, "qk_rope": 2, "gemm_swiglu": 2, "residual_norm": 4, "rms_norm": 1, "linear_loss": 1}
+LAYERS = {"attention_prefill": 2, "qk_rope": 2, "gated_mlp": 2, "residual_norm": 4, "rms_norm": 1, "linear_loss": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def test_float32_weights_under_autocast():
         with torch.autocast(DEVICE, torch.bfloat16):
             return tiny_models.loss(model, tokens)
 
-    assert trained(build(dtype=torch.float32), step) == {"attention_prefill": 2, "gemm_swiglu": 2, "linear_loss": 1}
+    assert trained(build(dtype=torch.float32), step) == {"attention_prefill": 2, "gated_mlp": 2, "linear_loss": 1}
 
 
 class Adapted(torch.nn.Module):
@@ -90,6 +90,13 @@ def test_frozen_weights_with_adapters():
     for attention in (layer.self_attn for layer in model.model.layers):
         attention.q_proj, attention.v_proj = Adapted(attention.q_proj), Adapted(attention.v_proj)
     assert trained(model) == Counter(LAYERS) - Counter(rms_norm=1)
+
+
+def test_an_adapter_on_the_down_projection_leaves_gate_and_up():
+    model = build()
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj = Adapted(mlp.down_proj)
+    assert trained(model) == LAYERS | {"gated_mlp": 1, "gemm_swiglu": 1}
 
 
 def test_activation_checkpointing():
