@@ -21,6 +21,7 @@ from evaluator.spec.cases import Case
 
 JITTER = 2.0**-30  # far above float64's rounding, and small enough to act linearly
 JITTERS = 3  # one draw may leave a row as it was, by chance
+RESCALED = 0.75  # no power of 2, so that every rounding falls anew
 CANCELLED = 8  # times a row's size: terms that are larger have cancelled in it
 
 
@@ -95,7 +96,18 @@ class TrainingOracle(Oracle):
         may_cancel = name.endswith(GRAD) or is_far_off(native, right)  # else a result can be had without that loss
         if not may_cancel or (floor := self.cancelled_terms(expected).get(name)) is None:
             return found
-        return compare(got, right, native, self.widen * widen, self.spec.tf32, floor)
+        if expected.exact:
+            return compare(got, right, native, self.widen * widen, self.spec.tf32, floor)
+        found = compare(got, None, native, self.widen * widen, self.spec.tf32, floor)
+        if found.passed or widen > 1 or expected.hurried:
+            return found
+        return compare(got, native, self.rounded_otherwise(expected, name), self.widen, self.spec.tf32, floor)
+
+    def rounded_otherwise(self, expected: Expected, name: str) -> torch.Tensor:
+        """PyTorch's gradient from scaled incoming ones, and scaled back. Without float64, this shows its own error."""
+        assert expected.case
+        scaled = {key: each * RESCALED for key, each in expected.tensors.items() if key in self.incoming}
+        return self.native(expected.case, expected.tensors | scaled)[name] / RESCALED
 
     def cancelled_terms(self, expected: Expected) -> Tensors:
         """By row of each result and gradient: the size of its terms where those cancel, and elsewhere 0.

@@ -150,14 +150,29 @@ def test_without_float64_a_cancelled_rows_remainder_passes_and_a_small_rows_erro
     """The first query has one key, so its gradient is 0, or what a sum in float32 leaves."""
     oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/attention_prefill").for_training, CPU), CPU)
     case = Case({"batch": 1, "heads": 2, "kv_heads": 2, "length": 64, "size": 64, "strides": 0})
-    expected = oracle.expected(case, oracle.inputs(case, 0), exact=False)
+    tensors = oracle.inputs(case, 0)
+    tensors["output.grad"][:, :, 9] /= 100
+    expected = oracle.expected(case, tensors, exact=False)
     native = expected.native["q.grad"]
-    native[:, :, 0], native[:, :, 1] = 0, native[:, :, 1] / 100
+    native[:, :, 0] = 0
     got = native.clone()
     (native if whose == "pytorch" else got)[:, :, 0] = 2e-7
     assert expected.exact is None and oracle.compare(got, "q.grad", expected).passed
-    got[:, :, 1] *= 1.1
+    got[:, :, 9] *= 1.2
     assert not oracle.compare(got, "q.grad", expected).passed
+
+
+@pytest.mark.parametrize(("noise", "passes"), [(0, True), (0.05, False)])
+def test_without_float64_a_gradient_may_differ_from_pytorchs_as_that_does_from_itself(noise, passes):
+    """Here PyTorch's is off by several roundings, so the right one is far from it."""
+    reference = "def run(a, b):\n    return (a * 9.3 - a * 8.3) * b\n"
+    op = read_op(CASES / "gate").model_copy(update={"reference": reference})
+    op = op.model_copy(update={"spec_text": op.spec_text.replace("float32", "float16")})
+    oracle, case = TrainingOracle(as_judged(op.for_training, CPU), CPU), Case({"count": 4096})
+    expected = oracle.expected(case, tensors := oracle.inputs(case, 0), exact=False)
+    got = tensors["output.grad"] * tensors["b"] * (1 + noise)
+    assert not Oracle.compare(oracle, got, "a.grad", expected).passed
+    assert oracle.compare(got, "a.grad", expected).passed == passes
 
 
 def test_a_result_is_judged_against_its_terms_where_pytorch_has_rows_far_off():
