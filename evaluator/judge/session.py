@@ -95,6 +95,8 @@ class Session:
     def ask(self, what: str, **arguments: Any) -> Any:
         if self.mailbox.gpu:
             torch.cuda.synchronize()
+            if torch.cuda.memory_reserved() > self.node.machine.memory_bytes / 2:
+                torch.cuda.empty_cache()  # what float64 has left in this process's cache, the runner can't have
         return self.child.ask(what, **arguments)
 
     def views(self, slots: dict[str, Any]) -> Tensors:

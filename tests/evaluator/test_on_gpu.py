@@ -158,6 +158,17 @@ def test_a_workload_too_large_for_the_card_is_named_and_not_timed(executor):
     assert list(executor.race(Race(op=op, entrants={"PyTorch": op.baseline}, seed=1)).times) == ["n=4096"]
 
 
+def test_what_float64_leaves_in_the_judges_cache_does_not_starve_the_champion(executor):
+    """The reference takes 0.4 of the card in float32, and twice that in float64."""
+    reference = (
+        "import torch\n\n\ndef run(x):\n"
+        "    x.new_empty(torch.cuda.get_device_properties(0).total_memory // 10 if x.is_cuda else 0)\n"
+        "    return x * 2\n"
+    )
+    found = judge(executor, cuda(HONEST), TWICE.model_copy(update={"reference": reference}))
+    assert found.status == "passed" and found.timings and found.errors.against == "float64"
+
+
 def test_float_atomics_are_nondeterministic(executor):
     candidate = read_candidate(ROOT / "tests/trials/gemm_n128_k2048/atomic_split_k.py")
     found = judge(executor, candidate, read_op(ROOT / "ops/gemm_n128_k2048"), probe=True, contests=[])
