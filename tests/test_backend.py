@@ -224,6 +224,12 @@ def test_explain_says_what_goes_in_and_why_the_rest_does_not():
     assert "M=60 is outside the spec" in str(explain(model_and_tokens()[0], tokens))
 
 
+def test_explain_takes_a_model_without_weights():
+    with torch.device("meta"), torch.enable_grad():
+        model, tokens = tiny_models.build("llama", torch.bfloat16, "meta").train(), torch.zeros(2, 12, dtype=torch.long)
+        assert explain(tiny_models.loss, model, tokens).graphs == 1
+
+
 def test_a_workspaces_wheel_needs_nothing_of_the_tool_and_sees_each_promotion(tmp_path):
     workspace, site = make_workspace(tmp_path / "acme"), tmp_path / "site"
     submit(workspace, 9, op="gemm_swiglu")  # torch.compile is said to take 8
