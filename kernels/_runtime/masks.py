@@ -86,7 +86,7 @@ def is_causal(constants: Constants, named: dict[str, Any]) -> bool:
         lengths = [constants.size(named[name].meta[EXAMPLE].shape[-2]) for name in ("query", "key")]
     except Exception:  # Varies, or whatever the graph itself would raise
         return False
-    if mask.dtype != torch.bool or not [*mask.shape[-2:]] == lengths == lengths[::-1]:
+    if mask.dtype != torch.bool or mask.is_meta or not [*mask.shape[-2:]] == lengths == lengths[::-1]:
         return False
     with _disable_current_modes():
         return bool((mask == mask.new_ones(lengths).tril()).all())
