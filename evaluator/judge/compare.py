@@ -87,14 +87,15 @@ def errors(
         )
         error = error.masked_fill_((both == right) | (both.isnan() & right.isnan()), 0).nan_to_num_(math.inf, math.inf)
         diverged = error[1] > DIVERGED
-        like_native = torch.where(
+        like_native = diverged & torch.where(
             both[1].isfinite(), (both[0] == both[1]) | (error[0] < error[1]) & error[1].isfinite(), ~both[0].isfinite()
         )
         if least:  # a gradient is rounded several times, in an order that is the kernel's own
             native_rms = torch.linalg.vector_norm(both[1], dim=1, keepdim=True) / math.sqrt(size.shape[1])
             near = 2 * ELEMENT_FACTOR * unit(native.dtype) * torch.maximum(both[1].abs(), native_rms)
-            like_native |= near.isfinite() & ((both[0] - both[1]).abs() <= near)
-        yield error[0].masked_fill(diverged & like_native, 0), error[1].masked_fill(diverged, 0)
+            in_diverged_row = diverged.any(1, keepdim=True)  # where one of PyTorch's elements may be right by chance
+            like_native |= in_diverged_row & near.isfinite() & ((both[0] - both[1]).abs() <= near)
+        yield error[0].masked_fill(like_native, 0), error[1].masked_fill(diverged, 0)
 
 
 def compare(

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from evaluator import Contest, InputError, Job, candidate_from, read_op
+from evaluator.judge.compare import compare
 from evaluator.judge.gradients import Jitter, TrainingOracle
 from evaluator.judge.oracle import Oracle
 from evaluator.shared.backward import SAVING, WithBackward
@@ -210,6 +211,14 @@ def test_where_pytorch_itself_is_far_off_a_gradient_may_follow_it_within_roundin
     tensors = oracle.inputs(case, 0) | {"loss.grad": torch.tensor(0.7)}
     got = oracle.native(case, tensors | {"loss.grad": torch.tensor(1.0)})["x.grad"] * (0.7 * scale)
     assert oracle.compare(got, "x.grad", oracle.expected(case, tensors)).passed == passes
+
+
+@pytest.mark.parametrize(("size", "off", "passes"), [(1e4, 100, True), (1e4, 1000, False), (1, 0.03, False)])
+def test_in_such_a_row_so_may_an_element_that_pytorch_has_right_by_chance(size, off, passes):
+    right = torch.tensor([[0.0] + [1, -1] * 4], dtype=torch.float64)
+    got = (native := (right * size).bfloat16()).clone()
+    got[0, 0] = off
+    assert compare(got, right, native, floor=torch.zeros(1, 1)).passed == passes
 
 
 def test_the_graph_that_is_measured_holds_only_what_was_saved():
