@@ -18,6 +18,7 @@ import psutil
 import torch
 
 from evaluator.runner import races
+from evaluator.runner.without_products import WithoutProducts
 from evaluator.runtime.load import load
 from evaluator.shared import build_cache
 from evaluator.shared.faults import Rejected
@@ -38,18 +39,10 @@ UNSETTLED = (
     "a second look could not tell whether it is real. "
     "If one lane arrives at an mbarrier for its warp, have every lane arrive, which racecheck can follow"
 )
-# The kernels of cuBLAS, cuDNN and PyTorch's attention, which a spec may allow. racecheck reports races in them too.
-LIBRARIES = ("nvjet_", "_xmma_", "cutlass_80_", "cudnn_generated_", "_ZN5cudnn", "pytorch_flash", "fmha_cutlass")
-NOT_LIBRARIES = tuple(word for name in LIBRARIES for word in ("--kernel-name-exclude", f"kns={name}"))
 OPTIONS = {
     "memcheck": ("--print-limit", "3", "--show-backtrace", "device", "--report-api-errors", "no"),
     "racecheck": ("--print-limit", "0", "--show-backtrace", "no"),
 }
-
-
-def options_for(op: Op) -> dict[str, tuple[str, ...]]:
-    """By tool. Where no library is allowed, a kernel of any name is the candidate's own."""
-    return OPTIONS | {"racecheck": OPTIONS["racecheck"] + (NOT_LIBRARIES if op.spec.allow else ())}
 
 
 def started(tool: str, *options: str, cases: Iterable[int] = ()) -> subprocess.Popen[str]:
@@ -75,8 +68,8 @@ class Sanitizer:
 
     def start(self, order: dict[str, Any]) -> None:
         Path("order.json").write_text(json.dumps(order))
-        self.folder, self.options = Path(order["folder"]), options_for(Op.model_validate(order["op"]))
-        self.processes = {tool: started(tool, *self.options[tool]) for tool in TOOLS}
+        self.folder = Path(order["folder"])
+        self.processes = {tool: started(tool, *OPTIONS[tool]) for tool in TOOLS}
         self.logs = {}
         for tool, process in self.processes.items():
             assert process.stdout
@@ -112,7 +105,7 @@ class Sanitizer:
         if doubtful := reports and races.uses_mbarriers(self.folder):
             cases = sorted({number for number, _ in reports.values()})[:MOST_RERUNS]
             with ThreadPoolExecutor() as threads:
-                for found in threads.map(hazards, cases, itertools.repeat(self.options["racecheck"])):
+                for found in threads.map(hazards, cases):
                     real |= {pair: is_real or real.get(pair, False) for pair, is_real in found.items()}
         for pair, (_, text) in reports.items():
             if real.get(pair, True):
@@ -121,9 +114,9 @@ class Sanitizer:
         return len(reports)
 
 
-def hazards(case: int, options: Iterable[str] = OPTIONS["racecheck"]) -> dict[races.Pair, bool]:
+def hazards(case: int) -> dict[races.Pair, bool]:
     """From that case backwards: another process prints the reports, and nothing keeps it in step with our lines."""
-    process = started("racecheck", *options, "--racecheck-report", "hazard", cases=range(case, -1, -1))
+    process = started("racecheck", *OPTIONS["racecheck"], "--racecheck-report", "hazard", cases=range(case, -1, -1))
     assert process.stdin and process.stdout
     process.stdin.close()
     try:
@@ -168,7 +161,9 @@ def sanitized() -> None:
     while done < len(cases) and (chosen or spent < SECONDS_FOR_LARGE):
         case, start = cases[done], time.monotonic()
         print(f"{CASE}{done}", flush=True)
-        run(*arguments(op.spec, case, reference.inputs(case, order["seed"])))
+        args = arguments(op.spec, case, reference.inputs(case, order["seed"]))
+        with WithoutProducts() if op.spec.allow and sys.argv[1] == "racecheck" else contextlib.nullcontext():
+            run(*args)
         torch.cuda.synchronize()
         spent += time.monotonic() - start if op.spec.elements(case.point) > SMALL else 0
         done += 1

@@ -91,7 +91,7 @@ def test_racecheck_leaves_an_allowed_librarys_kernels_alone(executor):
     found = judge(executor, candidate_from({"kernel.py": source}), op, sanitize=True)
     if found.sanitizers.get("racecheck") == "not installed":
         pytest.skip("needs compute-sanitizer")
-    assert (found.status, found.sanitizers["racecheck"][:6]) == ("passed", "passed"), found.reason
+    assert (found.status, found.sanitizers["racecheck"][:6]) == ("passed", "passed"), found
 
 
 def test_arithmetic_hidden_from_dispatch_is_seen_in_the_trace(executor):

@@ -1,12 +1,12 @@
 """Racecheck's reports: those that it can back reject, and the others do not."""
 
-from pathlib import Path
-
 import pytest
+import torch
 from judging import SAMPLES, replaced
 
 from evaluator import Job, candidate_from, read_candidate, read_op
-from evaluator.runner import races, sanitizer
+from evaluator.runner import races
+from evaluator.runner.without_products import WithoutProducts
 
 READ, WRITE = "twice(float4 *)+0x350 in ring.cu:37", "twice(float4 *)+0xad0 in ring.cu:28"
 ARRIVE = 'asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"'
@@ -18,11 +18,13 @@ UNORDERED = {WAIT: "if (turn >= 2) { wait(full + 8 * stage, 1 - parity); __nanos
 BESIDE = "__shared__ volatile int seen[64]; seen[threadIdx.x] = lane;\nif (seen[63 - threadIdx.x] < 0) return;\n"
 
 
-def test_kernels_are_spared_by_name_only_where_a_library_is_allowed():
-    op = read_op(Path(__file__).parents[2] / "ops/gemm_swiglu")
-    alone, with_cublas = map(sanitizer.options_for, (op, op.for_training))
-    assert "kns=nvjet_" in with_cublas["racecheck"]
-    assert "--kernel-name-exclude" not in alone["racecheck"] + with_cublas["memcheck"]
+def test_racecheck_gets_zeros_for_a_librarys_products_in_the_backward_too():
+    x, out = torch.ones(1, 2, 3, 8, requires_grad=True), torch.ones(3, 3)
+    with WithoutProducts():
+        products = x @ x.mT, torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        assert torch.mm(out + 1, out + 1, out=out) is out
+        (total := sum((each + 1).sum() for each in products)).backward()
+    assert total == 18 + 48 and not out.any() and not x.grad.any()
 
 
 def hazards(threads, write=WRITE):
