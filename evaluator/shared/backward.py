@@ -89,7 +89,8 @@ class WithBackward:
         named = self.tracked([*values[:-1], USUAL])
         with torch.enable_grad():
             named |= {name: named[name].clone() for name in self.wanted if copies and named[name] is not None}
-        return tuple(each.grad_fn for each in self.forward(named))
+            # In PyTorch 2.11 an autograd.Function's own grad_fn does not keep what it has saved.
+            return tuple(each.view_as(each).grad_fn for each in self.forward(named))
 
     def __call__(self, *values: Any) -> tuple[Any, ...]:
         if values[-1] in (FORWARD, SAVING):

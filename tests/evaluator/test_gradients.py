@@ -221,12 +221,20 @@ def test_in_such_a_row_so_may_an_element_that_pytorch_has_right_by_chance(size, 
     assert compare(got, right, native, floor=torch.zeros(1, 1)).passed == passes
 
 
-def test_the_graph_that_is_measured_holds_only_what_was_saved():
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a)
+        return a.sin() + b
+
+
+@pytest.mark.parametrize("last", [lambda a, b: a.sin() + b, Sine.apply], ids=["pytorch", "function"])
+def test_the_graph_that_is_measured_holds_only_what_was_saved(last):
     seen = []
 
     def run(a, b):
         seen.extend(weakref.ref(each.untyped_storage()) for each in (a, b))
-        return a.sin() + b
+        return last(a, b)
 
     both = WithBackward(run, ["a", "b"], ["output"], ["a", "b"], ["output"])
     graph = both(*torch.ones(3, 4), SAVING)
@@ -278,6 +286,7 @@ def test_a_backward_that_sums_with_atomics_is_nondeterministic(executor):
         ('["logits"]', '["logit"]', "must name tensor arguments"),
         ('"float32" }', '"float32", in_place = true }', "in_place"),
         ("classes = 50", "classes = 50\n[[training.workloads]]\nrows = 8", "no value for the axis classes"),
+        ("classes = 50", 'classes = 50\n[training]\nonly = "yes"', "true or false"),
     ],
 )
 def test_gradients_that_can_not_be_are_refused(tmp_path, old, new, said):
