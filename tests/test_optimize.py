@@ -89,6 +89,7 @@ def test_what_is_planned_can_be_installed(workspace, warm_agent, name, how, want
 def test_generate_is_planned_with_the_stock_ops_or_without(workspace, warm_agent):
     stock = planned(warm_agent, workspace, SERVE, "qwen3", "generate")
     assert {"norm_qkv", "attention_decode", "linear_residual", "norm_swiglu", "norm_linear"} <= stock.keys()
+    assert "gated_mlp" not in stock  # it matches, and is for training only
     git(workspace.root, "rm", "-rq", "ops")
     git(workspace.root, "clean", "-fdq")
     own = {op: each["operations"] for op, each in planned(warm_agent, workspace, SERVE, "qwen3", "generate").items()}
@@ -100,7 +101,7 @@ def test_generate_is_planned_with_the_stock_ops_or_without(workspace, warm_agent
 @pytest.mark.no_gpu
 def test_a_training_script_gets_ops_with_gradients(workspace, warm_agent):
     said = warm_agent(workspace.root, "optimize", SERVE, "llama", "train", "--plan").stdout
-    wanted = {"attention_prefill", "gemm_swiglu", "linear_loss", "qk_rope", "residual_norm", "step_projections"}
+    wanted = {"attention_prefill", "gated_mlp", "linear_loss", "qk_rope", "residual_norm", "step_projections"}
     assert wanted <= set(re.findall(r"(?m)^(\w+)_training ", said)), said
     assert re.search(r"The optimizer takes [\d.]+ ms a step, \d+% of", said)
     projections = workspace.op("step_projections_training").spec
