@@ -133,14 +133,14 @@ def test_each_side_of_a_graph_break_gets_its_ops():
     assert graphs == [{"gemm_swiglu": 1}] * 2
 
 
-def test_a_step_that_needs_gradients_is_left_whole():
+def test_a_step_that_needs_gradients_gets_only_ops_for_training():
     model, tokens = model_and_tokens()
     compiled, graphs = rewritten(twin := copy.deepcopy(model))
     with torch.enable_grad():
         for each in (compiled, model):
             each(tokens, labels=tokens, use_cache=False).loss.backward()
         assert "a gradient is needed" in str(explain(model, tokens))
-    assert not any(graphs)
+    assert graphs[0]["gated_mlp_training"] == 2 and all(op.endswith("_training") for each in graphs for op in each)
     assert_close(twin.lm_head.weight.grad, model.lm_head.weight.grad)
 
 
