@@ -45,7 +45,7 @@ class Expected:
     slacks: dict[Any, Slack] = field(default_factory=dict)  # by the kind of decision
     hurried: bool = False  # float64 was left out to save time, and must decide if this refuses a result
     rounded: Tensors | None = None  # native, but deciding as the exact run did: its error is rounding alone
-    floors: Tensors = field(default_factory=dict)  # by gradient, once one has needed them
+    floors: Tensors = field(default_factory=dict)  # in training, by result, once one has needed them
 
     @property
     def right(self) -> Tensors:

@@ -134,9 +134,13 @@ def test_gradients_that_a_spec_gains_are_judged_by_the_same_evaluator(executor):
     assert [judge(executor, each, wrong).status for each in (without, op)] == ["passed", "wrong"]
 
 
+def oracle_of(op):
+    return TrainingOracle(as_judged(op.for_training, CPU), CPU)
+
+
 def test_a_gradient_whose_terms_cancel_is_judged_against_those():
     """At a target that is all but certain, p - 1 is 0 in float32."""
-    oracle = TrainingOracle(as_judged(read_op(CASES / "mean_loss").for_training, CPU), CPU)
+    oracle = oracle_of(read_op(CASES / "mean_loss"))
     logits, case = torch.tensor([[30.0] + [0] * 7, [1.0] + [0] * 7]), Case({"rows": 2, "classes": 8})
     expected = oracle.expected(
         case, {"logits": logits, "target": torch.tensor([0, 0]), "output.grad": torch.tensor(1.0)}
@@ -149,7 +153,7 @@ def test_a_gradient_whose_terms_cancel_is_judged_against_those():
 @pytest.mark.parametrize("whose", ["pytorch", "candidate"])
 def test_without_float64_a_cancelled_rows_remainder_passes_and_a_small_rows_error_does_not(whose):
     """The first query has one key, so its gradient is 0, or what a sum in float32 leaves."""
-    oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/attention_prefill").for_training, CPU), CPU)
+    oracle = oracle_of(read_op(CASES.parents[1] / "ops/attention_prefill"))
     case = Case({"batch": 1, "heads": 2, "kv_heads": 2, "length": 64, "size": 64, "strides": 0})
     tensors = oracle.inputs(case, 0)
     tensors["output.grad"][:, :, 9] /= 100
@@ -169,7 +173,7 @@ def test_without_float64_a_gradient_may_differ_from_pytorchs_as_that_does_from_i
     reference = "def run(a, b):\n    return (a * 9.3 - a * 8.3) * b\n"
     op = read_op(CASES / "gate").model_copy(update={"reference": reference})
     op = op.model_copy(update={"spec_text": op.spec_text.replace("float32", "float16")})
-    oracle, case = TrainingOracle(as_judged(op.for_training, CPU), CPU), Case({"count": 4096})
+    oracle, case = oracle_of(op), Case({"count": 4096})
     expected = oracle.expected(case, tensors := oracle.inputs(case, 0), exact=False)
     got = tensors["output.grad"] * tensors["b"] * (1 + noise)
     assert not Oracle.compare(oracle, got, "a.grad", expected).passed
@@ -178,7 +182,7 @@ def test_without_float64_a_gradient_may_differ_from_pytorchs_as_that_does_from_i
 
 def test_a_result_is_judged_against_its_terms_where_pytorch_has_rows_far_off():
     """With one value all over `down`, an output is a multiple of its hidden row's sum, which may be near 0."""
-    oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/gated_mlp").for_training, CPU), CPU)
+    oracle = oracle_of(read_op(CASES.parents[1] / "ops/gated_mlp"))
     case = Case({"M": 4096, "N": 128, "K": 128}, "offset", "down")
     expected = oracle.expected(case, oracle.inputs(case, 0))
     x, gate, up, down = (expected.tensors[name] for name in ("x", "gate", "up", "down"))
@@ -190,7 +194,7 @@ def test_a_result_is_judged_against_its_terms_where_pytorch_has_rows_far_off():
 
 def test_a_result_that_pytorch_has_right_gets_nothing_for_terms_that_cancel():
     op = read_op(CASES / "gate").model_copy(update={"reference": "def run(a, b):\n    return (a - a.mean()) * b\n"})
-    oracle, case = TrainingOracle(as_judged(op.for_training, CPU), CPU), Case({"count": 4096}, "offset", "a")
+    oracle, case = oracle_of(op), Case({"count": 4096}, "offset", "a")
     expected = oracle.expected(case, oracle.inputs(case, 0))
     assert not oracle.compare(expected.native["output"] * 1.01, "output", expected).passed
     assert oracle.cancelled_terms(expected)["output"].all()
@@ -206,7 +210,7 @@ def test_where_pytorch_itself_is_far_off_a_gradient_may_follow_it_within_roundin
     """Huge logits in bfloat16 have another largest one than in float64. Here the incoming gradient is applied last."""
     if not fits:
         monkeypatch.setattr(Jitter, "__torch_dispatch__", out_of_memory)
-    oracle = TrainingOracle(as_judged(read_op(CASES.parents[1] / "ops/linear_loss").for_training, CPU), CPU)
+    oracle = oracle_of(read_op(CASES.parents[1] / "ops/linear_loss"))
     case = Case({"T": 256, "V": 2000, "H": 128, "ignore_index": -100, "reduction": "sum"}, "huge", "x")
     tensors = oracle.inputs(case, 0) | {"loss.grad": torch.tensor(0.7)}
     got = oracle.native(case, tensors | {"loss.grad": torch.tensor(1.0)})["x.grad"] * (0.7 * scale)
