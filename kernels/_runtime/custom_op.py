@@ -1,5 +1,6 @@
 """Registers a promoted op with torch.library, which is how torch.compile and torch.export see it."""
 
+import sys
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ def register(namespace: str, dispatcher: Dispatcher, entry: Run) -> Any:
             return new_results(entry(*values))
 
     def sketch(*values: Any) -> Any:
+        tell_inductor(getattr(getattr(torch.ops, namespace), dispatcher.name).default)
         return new_results(dispatcher.call_reference(*values)) if fresh else None
 
     op = torch.library.custom_op(
@@ -29,11 +31,21 @@ def register(namespace: str, dispatcher: Dispatcher, entry: Run) -> Any:
         run,
         mutates_args=[name for name, arg in args.items() if arg.get("in_place")],
         schema=f"({', '.join(parameters(args))}) -> ({', '.join(['Tensor'] * len(fresh))})",
+        tags=[torch.Tag.needs_exact_strides],
     )
     op.register_fake(sketch)
     if not dispatcher.written:
         differentiate_by_reference(op, dispatcher)
     return op
+
+
+def tell_inductor(operator: Any) -> None:
+    """Left to meet an operator by itself, Inductor 2.11 prints its inputs, in time exponential in the model's depth.
+
+    Importing Inductor takes seconds, so this is for fake kernels, which it runs once it is loaded.
+    """
+    if (lowering := sys.modules.get("torch._inductor.lowering")) and operator not in lowering.lowerings:
+        lowering.make_fallback(operator, warn=False)
 
 
 def parameters(args: dict[str, Any]) -> list[str]:

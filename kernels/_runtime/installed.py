@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor.lowering import make_fallback
 from torch.utils._pytree import tree_leaves
 
-from .custom_op import parameters
+from .custom_op import parameters, tell_inductor
 from .dispatch import Dispatcher
 from .load import execute
 from .matching import Sought
@@ -88,6 +87,7 @@ class Installed(Sought):
             )
 
         def sketch(*args: Any) -> Any:
+            tell_inductor(getattr(getattr(torch.ops, NAMESPACE), name).default)
             with torch._C._DisableAutocast():
                 return arranged(dispatcher.reference(*args))
 
@@ -99,8 +99,6 @@ class Installed(Sought):
             return
         torch.library.impl(full, "default", lambda *args: arranged(dispatcher.call(args)))
         torch.library.register_fake(full, sketch)
-        # Left to meet the op by itself, Inductor 2.11 prints its inputs, in time exponential in the model's depth.
-        make_fallback(getattr(getattr(torch.ops, NAMESPACE), name).default, warn=False)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from .custom_op import parameters
+from .custom_op import parameters, tell_inductor
 from .dataflow import hint
 from .dispatch import Dispatcher, Run, extent
 from .equip import allocate
@@ -155,9 +155,11 @@ class Training(Dispatcher):
             return halves.backward(tensors[: -len(given)], tuple(given), tensors[-len(given) :])
 
     def sketch_forward(self, tensors: list[torch.Tensor], sizes: list[Any], call: str, given: list[int]) -> Any:
+        tell_inductor(self.half("forward"))
         return [each.empty(tensors[0].device) for each in self.halves_for(sizes, call, tensors[0].device).outputs]
 
     def sketch_backward(self, tensors: list[torch.Tensor], sizes: list[Any], call: str, given: list[int]) -> Any:
+        tell_inductor(self.half("backward"))
         _, outputs = self.halves_for(sizes, call, tensors[0].device).sketch_backward(tuple(given))
         return [each.empty(tensors[0].device) for each in outputs]
 
