@@ -253,7 +253,7 @@ assert not {"agent", "evaluator", "kernelyard"} & set(sys.modules)
 
 
 def test_an_op_that_first_comes_at_the_end_of_a_deep_model_compiles():
-    """Inductor 2.11 would not finish this one."""
+    """Inductor 2.11 would not finish this one with an implicit fallback."""
 
     def deep(x, weight, gain):
         for _ in range(48):
@@ -262,4 +262,5 @@ def test_an_op_that_first_comes_at_the_end_of_a_deep_model_compiles():
 
     args = [torch.randn(shape, device=DEVICE).bfloat16() for shape in [(1, 256), (256, 256), (256,)]]
     args[1] /= 256
-    assert_close(torch.compile(deep, backend="kernelyard", options=ALWAYS)(*args), deep(*args))
+    with torch._inductor.config.patch(implicit_fallbacks=False, force_disable_caches=True):
+        assert_close(torch.compile(deep, backend="kernelyard", options=ALWAYS)(*args), deep(*args))

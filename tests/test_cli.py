@@ -239,7 +239,7 @@ def test_the_repositorys_own_history_opens_and_its_kernels_are_unedited():
             assert routes.spec_hash == workspace.op(name).hash
         else:
             without_champion.add(name)
-    assert without_champion == {"rms_norm", "gated_mlp", "linear_loss", "linear_loss_training"}
+    assert without_champion == {"rms_norm", "gated_mlp", "linear_loss"}
 
 
 def test_in_a_shared_run_an_op_with_a_broken_file_drops_out(root, warm_agent):

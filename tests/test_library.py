@@ -225,6 +225,16 @@ def test_torch_compile(op, device):
             assert_near(args[0], wanted)
 
 
+@pytest.mark.parametrize("op", ["renorm", "renorm_"])
+def test_inductor_needs_no_implicit_fallback(op):
+    """In a deep model, 2.11 would never finish making one."""
+    args = each_tensor(make(op, "cpu"), transposed)
+    wanted, operator = expected(op, args), module(op).custom_op
+    with torch._inductor.config.patch(implicit_fallbacks=False, force_disable_caches=True):
+        got = torch.compile(lambda *args: operator(*args), fullgraph=True)(*args)
+    assert_near(args[0] if got is None else got, wanted)
+
+
 @every_op
 @anywhere
 def test_opcheck(op, device):

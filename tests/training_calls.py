@@ -52,6 +52,21 @@ def test_the_kernels_give_the_gradients(way):
         assert launched == ["forward", "forward", "backward", "backward"]
 
 
+def test_a_deep_model_compiles():
+    """Inductor 2.11 would not finish this one with an implicit fallback."""
+
+    def deep(op):
+        def step(a, b):
+            for _ in range(24):
+                a = a + op(a, b) / 32
+            return a.sum()
+
+        return step
+
+    with torch._inductor.config.patch(implicit_fallbacks=False, force_disable_caches=True):
+        assert len(agree(WAYS["compiled"](deep(gate)), deep(gate_reference), *leaves(99, 99))) == 48
+
+
 @pytest.mark.parametrize("way", ["eager", "compiled"])
 def test_a_checkpoint_runs_the_forward_again(way):
     step = WAYS[way](lambda a, b: checkpoint(two_layers(gate), a, b, use_reentrant=False))
