@@ -16,7 +16,7 @@ from agent.prompt.rendering import render, template_folders
 from agent.proposers.base import Proposal
 from agent.workspace import find_workspace
 from evaluator import Contest, InputError, Job, candidate_from
-from evaluator.spec.records import Training
+from evaluator.spec.records import Times, Training
 
 CASES = Path(__file__).with_name("gradient_cases")
 
@@ -153,6 +153,12 @@ def test_a_win_can_be_held_to_the_champions_memory(workspace):
     )
     assert contended(first) and not contended(first, no_more_memory=True)
     assert "takes more memory" in decide(first, no_more_memory=True).reason
+
+
+def test_a_backward_is_never_shown_with_a_negative_time():
+    apart = Training(forward=101, peak_bytes=0, saved_bytes=0)
+    times = Times(median=100, mean=100, p90=100, host=1, first_call=1, training=apart)
+    assert "backward too short to tell" in times.apart
 
 
 def test_the_prompt_the_log_and_the_report_show_forward_and_backward_apart(workspace, warm_agent):

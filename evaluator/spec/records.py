@@ -124,7 +124,9 @@ class Times(Extended):
         if not (each := self.training):
             return ""
         memory = f"peak {each.peak_bytes / 1e6:.4g} MB, saved {each.saved_bytes / 1e6:.4g} MB"
-        return f"forward {each.forward:.2f} us, backward {self.median - each.forward:.2f} us, {memory}"
+        rest = self.median - each.forward  # the two are timed apart, and the card's clock varies
+        backward = f"{rest:.2f} us" if rest > 0 else "too short to tell"
+        return f"forward {each.forward:.2f} us, backward {backward}, {memory}"
 
 
 class Timing(Extended):
