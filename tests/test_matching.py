@@ -7,6 +7,8 @@ from collections import Counter
 import pytest
 import torch
 from kernelyard.backend import explain
+from torch._inductor.utils import run_and_get_code
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 from workspaces import ROOT
 
@@ -145,6 +147,19 @@ def test_spellings_of_attention(repeat, settings, matches):
 
     found = check(attend, randn(2, 4, 8, 64), randn(2, 2, 8, 64), randn(2, 2, 8, 64))
     assert found == ({"attention_prefill": 1} if matches else {})
+
+
+@pytest.mark.parametrize("kind", [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
+def test_a_result_that_follows_its_arguments_layout_is_not_copied(kind):
+    def attend(*args):
+        return scaled_dot_product_attention(*(each.transpose(1, 2) for each in args), is_causal=True)
+
+    args = [randn(2, 8, 4, 64) for _ in "qkv"]
+    compiled = torch.compile(attend, backend="kernelyard", options={"kernelyard.always": True})
+    with sdpa_kernel(kind), torch.no_grad():
+        assert check(attend, *args) == {"attention_prefill": 1}
+        _, (code,) = run_and_get_code(compiled, *args)
+    assert "attention_prefill" in code and "fused_clone" not in code
 
 
 def reads_the_cache_first(q, k, v, cos, sin, keys, values, position, mask):
