@@ -120,9 +120,13 @@ class Rewriter:
             tensors.get(name) if "shape" in arg else self.scalar(pattern.point[name])
             for name, arg in op.signature["args"].items()
         ]
-        orders = [order_of(each.example) for each in pattern.results]
+        results = list(zip(pattern.results, place.outputs, strict=True))
+        # The pattern was traced on contiguous arguments, and a result's strides may follow theirs.
+        orders = [
+            order_of((theirs if number and ours.shape == theirs.shape else ours).example) for ours, theirs in results
+        ]
         called = self.graph.call_function(op.operator(orders), tuple(args))
-        for at, (ours, theirs) in enumerate(zip(pattern.results, place.outputs, strict=True)):
+        for at, (ours, theirs) in enumerate(results):
             node = self.graph.call_function(operator.getitem, (called, at)) if len(orders) > 1 else called
             node = self.reshaped(self.permuted(node, undoing(orders[at])), ours.shape, theirs.shape)
             order = order_of(theirs.example)
