@@ -11,13 +11,14 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import torch._inductor.config
 import transformers
 from kernelyard.backend import explain
 from matplotlib.figure import Figure
 
 PLAIN = "torch.compile"
 BACKENDS = {PLAIN: "inductor", "eager": None, "kernelyard": "kernelyard"}
-MODEL = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+MODEL = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
 VOCABULARY = 32000
 
 
@@ -36,13 +37,13 @@ def losses(model: Any, batches: torch.Tensor, backend: str | None) -> torch.Tens
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
     warming = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=20)
     for tokens in batches:
-        found.append(loss := step(model, tokens))
-        loss.backward()
+        (loss := step(model, tokens)).backward()
+        found.append(loss.item())
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
         warming.step()
-    return torch.stack(found).detach().cpu()
+    return torch.tensor(found)
 
 
 def plot(curves: dict[str, torch.Tensor], out: Path) -> None:
@@ -61,9 +62,10 @@ def plot(curves: dict[str, torch.Tensor], out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the plot's file")
-    for name, default in {"steps": 200, "layers": 4, "batch": 4, "length": 1024}.items():
+    for name, default in {"steps": 200, "layers": 4, "batch": 4, "length": 2048}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    torch._inductor.config.triton.cudagraphs = True
     torch.manual_seed(0)
     config = transformers.LlamaConfig(num_hidden_layers=given.layers, vocab_size=VOCABULARY, **MODEL)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device).train()

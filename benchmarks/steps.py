@@ -145,14 +145,15 @@ STEPS: dict[str, tuple[str, Callable[..., Step]]] = {
     "generate": ("llama", partial(generate, static=True)),
     "generate_growing": ("llama", partial(generate, static=False)),
     "train": ("llama", train),
+    "train1": ("llama", partial(train, batch=1)),
     "qwen3_prefill": ("qwen3", prefill),
     "qwen3_decode": ("qwen3", partial(decode, batch=1)),
     "vit": ("vit", classify),
     "moe": ("moe", partial(prefill, kept=128)),  # rounding changes a few tokens' experts, so 8 rows' error is chance
     "resnet": ("resnet", classify),
 }
-STEPS |= {f"{name}_graphs": STEPS[name] for name in ("vit", "moe", "resnet")}
-WITH_CUDA_GRAPHS = ("decode", "decode16", "qwen3_decode", "generate", "vit_graphs", "moe_graphs", "resnet_graphs")
+STEPS |= {f"{name}_graphs": STEPS[name] for name in ("train1", "vit", "moe", "resnet")}
+WITH_CUDA_GRAPHS = ("decode", "decode16", "qwen3_decode", "generate", *(name for name in STEPS if "_graphs" in name))
 
 
 def make(name: str, settings: dict[str, Any] | None, exact: bool = False, changes: Iterable[Callable] = ()) -> Step:

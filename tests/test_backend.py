@@ -13,9 +13,11 @@ import torch
 import transformers
 from kernelyard.backend import explain
 from torch._dynamo.utils import counters
-from workspaces import ROOT, environment, make_workspace, submit
+from workspaces import ROOT, environment, make_workspace, submit, write
 
 from evaluator.runtime.backend import put_in
+from evaluator.runtime.choosing import choose, graph_key
+from evaluator.runtime.graphs import GraphTrace
 from ops.norm_linear import reference as norm_linear
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -228,6 +230,28 @@ def test_explain_takes_a_model_without_weights():
     with torch.device("meta"), torch.enable_grad():
         model, tokens = tiny_models.build("llama", torch.bfloat16, "meta").train(), torch.zeros(2, 12, dtype=torch.long)
         assert explain(tiny_models.loss, model, tokens).graphs == 1
+
+
+@pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (2, True), (4, False)])
+def test_a_training_step_gets_only_the_ops_whose_time_on_the_host_it_hides(tmp_path, batch, dynamic):
+    """Unless it is a CUDA graph, or `agent optimize` has timed it."""
+    config, traces = transformers.LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=2), []
+    with torch.device("meta"), torch.enable_grad():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        torch._dynamo.mark_dynamic(tokens := torch.zeros(batch, 2048, dtype=torch.long), [0] * dynamic)
+        torch.compile(tiny_models.loss, backend=lambda module, _: traces.append(GraphTrace(module.graph)) or module)(
+            model, tokens
+        )
+
+    def chosen(library=ROOT / "kernels", **how):
+        return {each.op.name.removesuffix("_training") for each in choose(*traces, library, "sm_90", **how).matches}
+
+    every = chosen(graphed=True)
+    assert every >= {"linear_loss", "gated_mlp", "residual_norm"}
+    assert chosen() == every if batch == 4 else "linear_loss" in chosen() and "residual_norm" not in chosen()
+    shutil.copytree(ROOT / "kernels", library := tmp_path / "kernels")
+    write(library / f"_steps/{graph_key(*traces)}-sm_90-1.json", '{"left_out": {}}')
+    assert chosen(library) == every
 
 
 def test_a_workspaces_wheel_needs_nothing_of_the_tool_and_sees_each_promotion(tmp_path):

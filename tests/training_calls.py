@@ -67,6 +67,21 @@ def test_a_deep_model_compiles():
         assert len(agree(WAYS["compiled"](deep(gate)), deep(gate_reference), *leaves(99, 99))) == 48
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_a_step_that_first_ran_on_another_stream_can_be_captured(way):
+    def gradients(step, *args):
+        return torch.autograd.grad(step(*(args := [each.detach().requires_grad_() for each in args])), args)
+
+    step, args, graph = WAYS[way](two_layers(gate)), leaves(1500, 1500), torch.cuda.CUDAGraph()
+    gradients(step, *args)
+    with torch.cuda.graph(graph):
+        ours = gradients(step, *args)
+    args[0].detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(ours, gradients(two_layers(gate_reference), *args))
+
+
 @pytest.mark.parametrize("way", ["eager", "compiled"])
 def test_a_checkpoint_runs_the_forward_again(way):
     step = WAYS[way](lambda a, b: checkpoint(two_layers(gate), a, b, use_reentrant=False))

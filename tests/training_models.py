@@ -8,10 +8,13 @@ import pytest
 import tiny_models
 import torch
 import torch.distributed
+from torch._dynamo.utils import counters
 from training_launches import DEVICE, LAUNCHES
 
 from kernels._runtime.backend import put_in
 from kernels.backend import backend, explain
+from kernels.qk_rope import qk_rope
+from kernels.qk_rope.reference import run as qk_rope_reference
 
 LAYERS = {"attention_prefill": 2, "qk_rope": 2, "gated_mlp": 2, "residual_norm": 4, "rms_norm": 1, "linear_loss": 1}
 
@@ -62,6 +65,26 @@ def test_every_region_trains_and_gradients_accumulate(name):
 
 def test_with_inductor():
     trained(build(), backend=backend, options={"kernelyard.always": True})
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+def test_with_cuda_graphs():
+    """The first call warms up, the second is captured, and the third is a replay."""
+    model, options = build(), {"kernelyard.always": True, "triton.cudagraphs": True}
+    step = torch.compile(tiny_models.loss, backend=backend, options=options)
+    right = gradients(copy.deepcopy(model).float(), tiny_models.loss)
+    counters.clear()
+    for _ in range(3):
+        LAUNCHES.clear()
+        ours = gradients(model, step)
+        assert all((ours[name] - each).norm() < 0.05 * each.norm() for name, each in right.items())
+    assert not LAUNCHES and not counters["inductor"]["cudagraph_skips"]
+
+
+def test_an_eager_call_has_the_references_strides():
+    q, k, cos = (torch.randn(2, 5, *heads, 64, device=DEVICE).bfloat16() for heads in ([4], [2], []))
+    ours, theirs = (op(q.requires_grad_(), k, cos, cos, None, None, 1e-6) for op in (qk_rope, qk_rope_reference))
+    assert LAUNCHES and [each.stride() for each in ours] == [each.stride() for each in theirs]
 
 
 def test_float32_weights_under_autocast():

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from evaluator.models.costs import Sizes
 from evaluator.models.script import Step, run_script
 from evaluator.runtime.graphs import EXAMPLE, GraphTrace, traces_of
+from evaluator.runtime.host_time import Sizes
 from evaluator.runtime.masks import drop_causal_masks
 from evaluator.runtime.views import plain
 

@@ -3,33 +3,19 @@
 The rates are an H100's. They rank a plan where there is no GPU to measure on.
 """
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from evaluator.models.regions import components
-from evaluator.runtime.dataflow import Call, Value
+from evaluator.runtime.dataflow import Value
+from evaluator.runtime.host_time import Sizes, arithmetic
 from evaluator.runtime.normal_forms import ATTENTION
 from evaluator.runtime.places import Place
-from evaluator.runtime.views import Size, product
+from evaluator.runtime.views import product
 from evaluator.spec.records import LAUNCH_MICROSECONDS
 
 BYTES, OPERATIONS = 3e6, 7.5e8  # a microsecond
 LIBRARY_SHARE = {ATTENTION: 0.5, "_grouped_mm": 0.6}  # of those rates, where a library falls well short of them
 SLOW_LAUNCHES = {"sort": 10, "topk": 10, "histc": 3}  # what PyTorch's own kernels for these take, in launches
-IN_TRAINING = 3  # a backward costs about two forwards
-
-Sizes = Callable[[Size], int]
-
-
-def arithmetic(call: Call, size: Sizes) -> float:
-    if not call.is_product:
-        return 0
-    first, second = call.operands[:2]
-    if call.name == ATTENTION:
-        is_causal = call.arguments["is_causal"] or (call.arguments["attn_mask"] and size(first.shape[-2]) > 1)
-        return (2 if is_causal else 4) * size(product(first.shape)) * size(second.shape[-2])
-    inner = math.prod(map(size, second.shape[1:])) if "conv" in call.name else size(first.shape[-1])
-    return 2 * size(product(call.results[0].shape)) * inner
 
 
 def nbytes(values: Iterable[Value], size: Sizes) -> int:

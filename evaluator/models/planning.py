@@ -20,6 +20,7 @@ from evaluator.models.regions import LOOKUPS, Cutter, Region, components, obstac
 from evaluator.models.writing import Writer
 from evaluator.runtime.choosing import largest, splits_a_fusion
 from evaluator.runtime.dataflow import Call
+from evaluator.runtime.host_time import IN_TRAINING, Sizes
 from evaluator.runtime.matching import Finder, Match, Sought
 from evaluator.runtime.places import Misfit
 from evaluator.runtime.rewriting import layout
@@ -214,7 +215,7 @@ class Planner:
         workloads, spent, reach = dict[str, dict[str, Any]](), 0.0, 0.0
         for graph, match in places:
             for size, count in graph.sizes():
-                workload, passes = workload_of(match, size), costs.IN_TRAINING if match.place.trains else 1
+                workload, passes = workload_of(match, size), IN_TRAINING if match.place.trains else 1
                 spent += count * (each := passes * costs.under_inductor(match.place, size))
                 reach += count * passes * costs.within_reach(match.place, size)
                 weights[key := str(workload)] += count * each
@@ -234,7 +235,7 @@ class Planner:
         )
 
 
-def workload_of(match: Match, size: costs.Sizes) -> dict[str, Any]:
+def workload_of(match: Match, size: Sizes) -> dict[str, Any]:
     """As a spec lists one."""
     signature, point = match.op.signature, match.pattern.point
 

@@ -165,8 +165,10 @@ def test_what_float64_leaves_in_the_judges_cache_does_not_starve_the_champion(ex
         "    x.new_empty(torch.cuda.get_device_properties(0).total_memory // 10 if x.is_cuda else 0)\n"
         "    return x * 2\n"
     )
-    found = judge(executor, cuda(HONEST), TWICE.model_copy(update={"reference": reference}))
-    assert found.status == "passed" and found.timings and found.errors.against == "float64"
+    op = TWICE.model_copy(update={"reference": reference})
+    assert judge(executor, cuda(HONEST), op, contests=[]).errors.against == "float64"
+    found = judge(executor, cuda(HONEST), op)
+    assert found.status == "passed" and found.timings
 
 
 def test_float_atomics_are_nondeterministic(executor):
