@@ -21,12 +21,19 @@ ALWAYS, WITHOUT = "kernelyard.always", "kernelyard.without"
 
 
 def put_in(
-    module: fx.GraphModule, library: Path, always: bool = False, without: Sequence[str] = (), afresh: bool = False
+    module: fx.GraphModule,
+    library: Path,
+    always: bool = False,
+    without: Sequence[str] = (),
+    afresh: bool = False,
+    graphed: bool = False,
 ) -> Choice:
     """Changes the graph in place. One in which nothing is replaced stays just as it was."""
     every, parts = Choice(unmasked=drop_causal_masks(module)), traces_of(module)
     for part, trace in parts:
-        choice = choose(trace, library, always=always, without=without, afresh=afresh, whole=parts[0][1])
+        choice = choose(
+            trace, library, always=always, without=without, afresh=afresh, whole=parts[0][1], graphed=graphed
+        )
         for match in choice.matches:
             match.guard()
         if choice.matches:
@@ -43,6 +50,12 @@ def inductor(mode: str | None, options: dict[str, Any] | None) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
+def has_cuda_graphs(compiler: Any) -> bool:
+    from torch._inductor import config
+
+    return compiler.config.get("triton.cudagraphs", config.triton.cudagraphs)
+
+
 def backend(
     module: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
@@ -56,7 +69,7 @@ def backend(
         raise ValueError(f"{WITHOUT} names {min(unknown)!r}, which is no op of this library")
     compiler = inductor(mode, options)
     if not REFERENCE_ONLY and (always or any(getattr(each, "is_cuda", False) for each in inputs)):
-        put_in(module, LIBRARY, always, without)
+        put_in(module, LIBRARY, always, without, graphed=has_cuda_graphs(compiler))
     return compiler(module, inputs)
 
 
@@ -100,7 +113,9 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation
         found.graphs += 1
         found.unmasked += drop_causal_masks(module)
         for _, trace in (parts := traces_of(module)):
-            choice = choose(trace, LIBRARY, found.arch, whole=parts[0][1])
+            choice = choose(
+                trace, LIBRARY, found.arch, whole=parts[0][1], graphed=has_cuda_graphs(inductor(None, None))
+            )
             found.replaced.update(match.op.name for match in choice.matches)
             found.missed.update(choice.misses)
         return module.forward

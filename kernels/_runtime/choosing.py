@@ -12,12 +12,14 @@ import torch
 from .dataflow import Call
 from .dispatch import architecture
 from .graphs import GraphTrace
+from .host_time import unhidden
 from .installed import Installed, installed
 from .matching import Finder, Match
 from .rewriting import layout
 from .signature import LAYOUT
 
 STEPS = "_steps"  # in a library: by graph, the ops that `agent optimize` found not to help there
+UNHIDDEN = 'the step is too short to hide its time on the host; mode="reduce-overhead" does'
 
 
 @dataclass
@@ -36,10 +38,10 @@ def graph_key(trace: GraphTrace) -> str:
     return hashlib.sha256(str([shapes, [call.name for call in trace.calls if call.name]]).encode()).hexdigest()[:16]
 
 
-def left_out(library: Path, trace: GraphTrace, arch: str | None) -> dict[str, str]:
-    """By op, the promotion that did not help."""
+def left_out(library: Path, trace: GraphTrace, arch: str | None) -> dict[str, str] | None:
+    """By op, the promotion that did not help. None if `agent optimize` has left no note on the graph."""
     latest = max((library / STEPS).glob(f"{graph_key(trace)}-{arch}-*.json"), default=None)
-    return json.loads(latest.read_bytes())["left_out"] if latest else {}
+    return json.loads(latest.read_bytes())["left_out"] if latest else None
 
 
 def largest(matches: Iterable[Match]) -> list[Match]:
@@ -77,10 +79,12 @@ def choose(
     without: Collection[str] = (),
     afresh: bool = False,
     whole: GraphTrace | None = None,
+    graphed: bool = False,
 ) -> Choice:
     """`arch` stands in for the tensors' device. With `always`, no op is refused for its times or for the device.
 
     `afresh` passes over what `agent optimize` has found of this graph, or of the `whole` that it is a checkpoint of.
+    The host's time is estimated, unless the step has been or will be timed, or is `graphed`: run as a CUDA graph.
     """
     finder, fitting = Finder(trace), list[Match]()
     devices = {result.example.device for call in trace.calls for result in call.results}
@@ -89,7 +93,7 @@ def choose(
 
     def objection(match: Match, op: Installed) -> str | None:
         here = archs[match.place.calls[0].results[0].example.device]
-        if unhelpful[here].get(op.name) == op.seal:
+        if (unhelpful[here] or {}).get(op.name) == op.seal:
             return "`agent optimize` found that this model's step is no faster with it"
         return op.objection(match.point | {LAYOUT: layout(match)}, here)
 
@@ -101,9 +105,13 @@ def choose(
             finder.misses += [(op.name, why, match.place.calls[-1])] if why else []
             fitting += [] if why else [match]
     chosen = largest(fitting)
+    is_timed = any(note is not None for note in unhelpful.values())
+    slow = [] if always or graphed or is_timed else unhidden(trace, chosen)
+    chosen = [match for match in chosen if match not in slow]
     taken = {call for match in chosen for call in match.place.calls}
     split = [] if always else [match for match in chosen if splits_a_fusion(match, taken)]
     taken -= {call for match in split for call in match.place.calls}
     misses = Counter((op, why) for op, why, call in finder.misses if call not in taken)
     misses.update((match.op.name, "Inductor fuses those calls with their neighbours") for match in split)
+    misses.update((match.op.name, UNHIDDEN) for match in slow)
     return Choice([match for match in chosen if match not in split], misses)

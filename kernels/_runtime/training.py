@@ -15,7 +15,8 @@ from .dataflow import hint
 from .dispatch import Dispatcher, Run, extent
 from .equip import allocate
 from .halves import Halves, Hollow
-from .results import as_list, as_result, restrided
+from .libcuda import current_stream
+from .results import Strides, as_list, as_result, restrided
 from .signature import covered
 
 NAMESPACE = "kernelyard_training"
@@ -63,6 +64,10 @@ class Training(Dispatcher):
             return result
 
         return call
+
+    def strides(self, kernel: dict[str, Any], args: Sequence[Any]) -> Strides:
+        """`dense_results` speaks only of contiguous incoming gradients, and those are laid out as the results are."""
+        return super().strides(kernel | {"dense_results": False}, args)
 
     def is_recast(self, args: Sequence[Any]) -> bool:
         with torch.no_grad():  # a checkpoint would count what this trial saves
@@ -126,9 +131,12 @@ class Training(Dispatcher):
         return kernel if self.function(kernel) is not self.reference else None
 
     def halves_for(self, sizes: Sequence[Any], call: str, device: torch.device) -> Halves:
-        return (self.halves if all(type(size) is int for size in sizes) else self.cut)(tuple(sizes), call, device)
+        stream = current_stream(device.index) if device.type == "cuda" else None
+        cut = self.halves if all(type(size) is int for size in sizes) else self.cut
+        return cut(tuple(sizes), call, device, stream)
 
-    def cut(self, sizes: Sequence[Any], call: str, device: torch.device) -> Halves:
+    def cut(self, sizes: Sequence[Any], call: str, device: torch.device, stream: int | None) -> Halves:
+        """Autograd runs a backward on the stream of its forward, so each stream needs a rehearsal of its own."""
         (folder, wanted, kinds), left = ast.literal_eval(call), iter(sizes)
 
         def argument(kind: str, item: Any) -> Any:
