@@ -81,7 +81,9 @@ def test_with_cuda_graphs():
     assert not LAUNCHES and not counters["inductor"]["cudagraph_skips"]
 
 
-def test_an_eager_call_has_the_references_strides():
+def test_an_eager_call_has_the_references_strides(monkeypatch):
+    if DEVICE == "cpu":  # its launcher asks
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     q, k, cos = (torch.randn(2, 5, *heads, 64, device=DEVICE).bfloat16() for heads in ([4], [2], []))
     ours, theirs = (op(q.requires_grad_(), k, cos, cos, None, None, 1e-6) for op in (qk_rope, qk_rope_reference))
     assert LAUNCHES and [each.stride() for each in ours] == [each.stride() for each in theirs]
