@@ -13,11 +13,13 @@ import torch
 import transformers
 from kernelyard.backend import explain
 from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
 from workspaces import ROOT, environment, make_workspace, submit, write
 
 from evaluator.runtime.backend import put_in
 from evaluator.runtime.choosing import choose, graph_key
 from evaluator.runtime.graphs import GraphTrace
+from evaluator.runtime.host_time import arithmetic
 from ops.norm_linear import reference as norm_linear
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -252,6 +254,23 @@ def test_a_training_step_gets_only_the_ops_whose_time_on_the_host_it_hides(tmp_p
     shutil.copytree(ROOT / "kernels", library := tmp_path / "kernels")
     write(library / f"_steps/{graph_key(*traces)}-sm_90-1.json", '{"left_out": {}}')
     assert chosen(library) == every
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.nn.functional.interpolate(x, scale_factor=2, mode="bilinear"),
+        lambda x: torch.conv2d(x, x),
+        lambda x: torch.conv_transpose2d(x, x, stride=2),
+        lambda x: x @ x,
+    ],
+)
+def test_a_calls_arithmetic_is_counted_as_pytorch_counts_it(call):
+    traces, x = [], torch.randn(4, 4, 5, 5)
+    torch.compile(call, backend=lambda module, _: traces.append(GraphTrace(module.graph)) or module)(x)
+    with FlopCounterMode(display=False) as counter:
+        call(x)
+    assert sum(arithmetic(each, int) for each in traces[0].calls) == counter.get_total_flops()
 
 
 def test_a_workspaces_wheel_needs_nothing_of_the_tool_and_sees_each_promotion(tmp_path):
