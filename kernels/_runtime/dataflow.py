@@ -79,8 +79,9 @@ class Call:
 
     @property
     def is_product(self) -> bool:
-        """Inductor leaves these to a library, and fuses nothing with them."""
-        return any(word in self.name for word in ("linear", "matmul", "attention", "conv")) or self.name.endswith("mm")
+        """Inductor leaves these to a library, and fuses nothing with them. `upsample_bilinear2d` has only the name."""
+        named = any(word in self.name for word in ("linear", "matmul", "attention", "conv")) or self.name.endswith("mm")
+        return named and len(self.operands) > 1
 
     @property
     def producers(self) -> list["Call"]:

@@ -30,7 +30,7 @@ def arithmetic(call: Call, size: Sizes) -> float:
         is_causal = call.arguments["is_causal"] or (call.arguments["attn_mask"] and size(first.shape[-2]) > 1)
         return (2 if is_causal else 4) * size(product(first.shape)) * size(second.shape[-2])
     inner = math.prod(map(size, second.shape[1:])) if "conv" in call.name else size(first.shape[-1])
-    return 2 * size(product(call.results[0].shape)) * inner
+    return 2 * size(product((first if "transpose" in call.name else call.results[0]).shape)) * inner
 
 
 def unhidden(trace: GraphTrace, matches: Sequence[Match]) -> list[Match]:
