@@ -273,6 +273,17 @@ def test_a_calls_arithmetic_is_counted_as_pytorch_counts_it(call):
     assert sum(arithmetic(each, int) for each in traces[0].calls) == counter.get_total_flops()
 
 
+def test_the_compiler_can_be_reset_before_inductor_is_loaded():
+    use = """
+import torch
+torch._dynamo.lookup_backend("kernelyard")
+torch.compiler.reset()
+torch.compile(lambda x: x, backend="kernelyard")
+torch.compiler.reset()
+"""
+    subprocess.run([sys.executable, "-c", use], env=environment(), check=True)
+
+
 def test_a_workspaces_wheel_needs_nothing_of_the_tool_and_sees_each_promotion(tmp_path):
     workspace, site = make_workspace(tmp_path / "acme"), tmp_path / "site"
     submit(workspace, 9, op="gemm_swiglu")  # torch.compile is said to take 8
