@@ -1,5 +1,6 @@
 """The backend of torch.compile: it puts a library's ops into each graph, and hands the graph to Inductor."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -73,7 +74,13 @@ def backend(
     return compiler(module, inputs)
 
 
-backend.reset = lambda: inductor("reduce-overhead", None).reset()  # type: ignore[attr-defined]
+def reset() -> None:
+    """Dynamo calls this in a loop over its backends, to which importing Inductor would add one."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+backend.reset = reset  # type: ignore[attr-defined]
 
 
 @dataclass
