@@ -276,7 +276,7 @@ def test_a_calls_arithmetic_is_counted_as_pytorch_counts_it(call):
 def test_the_compiler_can_be_reset_before_inductor_is_loaded():
     use = """
 import torch
-torch._dynamo.lookup_backend("kernelyard")
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
 torch.compiler.reset()
 torch.compile(lambda x: x, backend="kernelyard")
 torch.compiler.reset()
