@@ -140,11 +140,11 @@ class JobRun:
             more = f" and {len(others)} more" if others else ""
             self.found["notes"].append(f"{first}{more} could not be checked: {why}")
         if sanitizing:
-            session.end()
+            session.vacate()
             with self.step("sanitize", "running memcheck and racecheck"):
                 self.sanitize(sanitizing)
         if job.counters and node.gpu and nvidia_tools.find("ncu"):
-            session.end()
+            session.vacate()
             with self.step("counters", "reading Nsight Compute's counters"):
                 self.found["counters"] = self.counters(Case(job.contests[0].point))
 

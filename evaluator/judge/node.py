@@ -107,7 +107,11 @@ class Node:
             try:
                 yield
             finally:
-                if torch.cuda.memory_reserved() > self.machine.memory_bytes / 10:
-                    torch.cuda.empty_cache()
-                if len(self.mailbox.memory) > self.machine.memory_bytes / 40:
-                    self.mailbox.trim(everything=True)
+                self.free_memory()
+
+    def free_memory(self) -> None:
+        """What large cases have left in this process, once their runner has ended."""
+        if torch.cuda.memory_reserved() > self.machine.memory_bytes / 10:
+            torch.cuda.empty_cache()
+        if len(self.mailbox.memory) > self.machine.memory_bytes / 40:
+            self.mailbox.trim(everything=True)

@@ -80,6 +80,11 @@ class Session:
     def end(self) -> None:
         self.child.end()
 
+    def vacate(self) -> None:
+        """Leaves the card to another process, such as the sanitizer."""
+        self.child.end(wait=True)
+        self.node.free_memory()
+
     def share_mailbox(self) -> None:
         if self.mailbox.address and self.mailbox.address != self.opened:
             handle, size = self.opened = self.mailbox.address

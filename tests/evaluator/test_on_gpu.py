@@ -94,6 +94,15 @@ def test_racecheck_leaves_an_allowed_librarys_kernels_alone(executor):
     assert (found.status, found.sanitizers["racecheck"][:6]) == ("passed", "passed"), found
 
 
+def test_the_sanitizers_get_the_memory_that_the_probe_for_int32_filled(executor):
+    op = read_op(ROOT / "ops/gemm_swiglu").for_training
+    start = read_candidate(ROOT / "ops/gemm_swiglu/start_training/products.py")
+    found = judge(executor, start, op, probe=True, sanitize=True, contests=[])
+    if found.sanitizers.get("memcheck") == "not installed":
+        pytest.skip("needs compute-sanitizer")
+    assert {result[:6] for result in found.sanitizers.values()} == {"passed"}, found
+
+
 def test_arithmetic_hidden_from_dispatch_is_seen_in_the_trace(executor):
     hidden = LAUNCHER.replace("    return out", "    with torch._C._DisableTorchDispatch():\n        return x * 2")
     assert "library kernel" in judge(executor, cuda(HONEST, hidden)).reason
