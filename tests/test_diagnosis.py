@@ -65,6 +65,12 @@ def test_the_bound_is_named(measured, compiled, said):
     assert said in bound(measured, [compiled], H100)
 
 
+@pytest.mark.parametrize(("length", "blamed"), [(4, False), (24, True)])
+def test_beside_a_librarys_product_only_a_long_kernel_is_blamed(length, blamed):
+    measured = timing(50, by_arithmetic=True, kernels=[("product", 48 - length), ("k", length)])
+    assert ("no tensor cores" in bound(measured, [kernel()], H100)) == blamed
+
+
 def test_occupancy_counts_shared_memory():
     assert occupancy(kernel(shared_bytes=100_000), H100) == (0.125, "shared memory")
 

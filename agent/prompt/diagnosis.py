@@ -71,6 +71,11 @@ def tensor_core_causes(timing: Timing, kernel: Compiled, machine: Machine) -> It
         yield "an SM holds one block at a time, so its tensor cores idle while each block starts and stores"
 
 
+def lengths_of(kernel: Compiled, timing: Timing) -> list[float]:
+    name = kernel.name.partition("<")[0][:40]
+    return [length for ran, length in timing.kernels if name in ran]
+
+
 def causes(timing: Timing, kernels: list[Compiled], machine: Machine) -> Iterator[str]:
     time, lengths = timing.candidate_times.median, [length for _, length in timing.kernels]
     if len(lengths) > 1:
@@ -79,6 +84,8 @@ def causes(timing: Timing, kernels: list[Compiled], machine: Machine) -> Iterato
         yield f"{count} launches take {each} us" + (f", with {gaps:.1f} us of gaps" if count == len(lengths) else "")
     if len(kernels) == len(lengths):
         kernels = [kernel for kernel, length in zip(kernels, lengths, strict=True) if length > time / 4]
+    elif lengths:  # a library's kernels ran too
+        kernels = [kernel for kernel in kernels if sum(lengths_of(kernel, timing)) > time / 4]
     for kernel in kernels:
         share, limit = occupancy(kernel, machine)
         if kernel.spill_bytes:
@@ -125,8 +132,7 @@ def bound(timing: Timing, kernels: list[Compiled], machine: Machine) -> str:
 
 def has_run(kernel: Compiled, timing: Timing) -> bool:
     """A build has no addresses, so a launcher that looks at them may choose another kernel there."""
-    name = kernel.name.partition("<")[0][:40]
-    return not timing.kernels or any(name in ran for ran, _ in timing.kernels)
+    return not timing.kernels or bool(lengths_of(kernel, timing))
 
 
 def diagnosis(evaluation: Evaluation, first: Sequence[str] = ()) -> list[str]:
