@@ -11,9 +11,8 @@ from torch import fx
 
 from evaluator.models.script import Step, run_script
 from evaluator.runtime.graphs import EXAMPLE, GraphTrace, traces_of
-from evaluator.runtime.host_time import Sizes
 from evaluator.runtime.masks import drop_causal_masks
-from evaluator.runtime.views import plain
+from evaluator.runtime.views import Sizes, at, plain
 
 
 @dataclass(eq=False)
@@ -26,10 +25,6 @@ class Captured:
 
     def sizes(self) -> list[tuple[Sizes, int]]:
         """For each size that it was called at: what gives an expression's value there, and how many calls."""
-
-        def at(symbols: dict[Any, int]) -> Sizes:
-            return lambda size: size if isinstance(size, int) else int(size.xreplace(symbols))
-
         return [(at(dict(symbols)), count) for symbols, count in self.calls.items()]
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from evaluator.models.regions import components
 from evaluator.runtime.dataflow import Value
-from evaluator.runtime.host_time import Sizes, arithmetic
+from evaluator.runtime.host_time import arithmetic
 from evaluator.runtime.normal_forms import ATTENTION
 from evaluator.runtime.places import Place
-from evaluator.runtime.views import product
+from evaluator.runtime.views import Sizes, product
 from evaluator.spec.records import LAUNCH_MICROSECONDS
 
 BYTES, OPERATIONS = 3e6, 7.5e8  # a microsecond

@@ -20,11 +20,11 @@ from evaluator.models.regions import LOOKUPS, Cutter, Region, components, obstac
 from evaluator.models.writing import Writer
 from evaluator.runtime.choosing import largest, splits_a_fusion
 from evaluator.runtime.dataflow import Call
-from evaluator.runtime.host_time import IN_TRAINING, Sizes
+from evaluator.runtime.host_time import IN_TRAINING
 from evaluator.runtime.matching import Finder, Match, Sought
 from evaluator.runtime.places import Misfit
 from evaluator.runtime.rewriting import layout
-from evaluator.runtime.views import plain
+from evaluator.runtime.views import Sizes, plain
 from evaluator.shared.reference import Reference
 from evaluator.spec.errors import InputError
 from evaluator.spec.op import TRAINING, Op
