@@ -4,7 +4,7 @@ The figures are an H100's, with a slow host. Another machine may hide more, whic
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -12,14 +12,12 @@ from .dataflow import Call, hint
 from .graphs import GraphTrace, examples_of
 from .matching import Match
 from .normal_forms import ATTENTION
-from .views import Size, plain, product
+from .views import Sizes, at, plain, product
 
 SUSTAINED = 6e8  # operations a microsecond, at the power limit
 IN_TRAINING = 3  # a backward costs about two forwards
 # The host's microseconds, forward and backward: Inductor's for a product and the calls around it, and what an op adds.
 PRODUCT_MICROSECONDS, OP_MICROSECONDS = 180, 750
-
-Sizes = Callable[[Size], int]
 
 
 def arithmetic(call: Call, size: Sizes) -> float:
@@ -35,10 +33,7 @@ def arithmetic(call: Call, size: Sizes) -> float:
 
 def unhidden(trace: GraphTrace, matches: Sequence[Match]) -> list[Match]:
     """Those for which the GPU would wait. An op keeps all its places or none, those with most arithmetic first."""
-    symbols = {plain(each): hint(each) for each in examples_of(trace.nodes) if isinstance(each, torch.SymInt)}
-
-    def size(expression: Size) -> int:
-        return expression if isinstance(expression, int) else int(expression.xreplace(symbols))
+    size = at({plain(each): hint(each) for each in examples_of(trace.nodes) if isinstance(each, torch.SymInt)})
 
     def busy(calls: Sequence[Call]) -> float:
         return IN_TRAINING * sum(arithmetic(call, size) for call in calls) / SUSTAINED

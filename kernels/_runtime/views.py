@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 Size = Any  # an int, or a SymPy expression in the sizes that vary. Comparing those adds no guard to a compiled graph
+Sizes = Callable[[Size], int]
 Shape = tuple[Size, ...]
 Run = tuple[Size, Size]  # a length and a stride
 
@@ -27,6 +28,11 @@ Change = Callable[[View], View | None]  # None where the result is no view
 def plain(size: Any) -> Size:
     size = size.node.expr if isinstance(size, torch.SymInt) else size
     return size if isinstance(size, int) else int(size) if size.is_Integer else size.expand()
+
+
+def at(symbols: dict[Any, int]) -> Sizes:
+    """What gives a size's value, where its symbols have these."""
+    return lambda size: size if isinstance(size, int) else int(size.xreplace(symbols))
 
 
 def product(sizes: Iterable[Size]) -> Size:
