@@ -76,6 +76,23 @@ def test_a_new_architecture_starts_from_the_champions_that_compile_for_it(tmp_pa
     assert len(before.kernels) == 2 and all_routes(workspace, "twice")["sm_90"] == before and not run()
 
 
+def test_a_long_run_says_which_op_and_candidate_it_is_at(tmp_path):
+    workspace, shown = make_workspace(tmp_path / "acme"), []
+    write(workspace.root / "ops/twice/start/other.py", costing(KERNEL, 3))
+
+    def look(job):
+        shown.extend(each.name for each in search.in_flight())
+
+    search = Search([campaign(workspace, op, on_job=look) for op in ("twice", "llama_gate")], Tuner(), Limits(iters=0))
+    list(search)
+    assert list(dict.fromkeys(shown)) == [
+        "twice, op 1 of 2, candidate 1 of 2",
+        "twice, op 1 of 2, candidate 2 of 2",
+        "llama_gate, op 2 of 2, candidate 1 of 1",
+    ]
+    assert not search.in_flight()
+
+
 def test_starts_of_which_none_compiles_get_their_verdicts(tmp_path):
     workspace = make_workspace(tmp_path / "acme")
     write(workspace.root / "ops/twice/start/other.py", costing(KERNEL, 3))

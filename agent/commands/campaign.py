@@ -139,7 +139,7 @@ def run_search(
     search, done = Search(campaigns, proposer, limits, parallel, **options), list[Iteration]()
     try:
         with (
-            progress.watching(lambda: [task.activity for task in search.tasks]),
+            progress.watching(search.in_flight),
             contextlib.closing(iter(search)) as run,
         ):
             done.extend(report(progress, each, named=not alone) for each in run)

@@ -79,6 +79,7 @@ class Search:
         self.parallel, self.language, self.hint = parallel, language, hint
         self.account = Budget(limits, campaigns[0].workspace.settings.prices)
         self.tasks: list[Task] = []
+        self.judging: Activity | None = None  # of a waiting candidate
         self.done: queue.Queue[Task] = queue.Queue()
         self.ready: dict[Campaign, list[Pending]] = {campaign: [] for campaign in campaigns}  # paid for, not yet judged
         self.contexts: dict[Campaign, Context] = {}
@@ -93,6 +94,9 @@ class Search:
             yield from self.take_turns()
         finally:
             self.account.unfinished += filter(None, (task.activity.tokens for task in self.tasks if task.asking))
+
+    def in_flight(self) -> list[Activity]:
+        return [each for each in (self.judging, *(task.activity for task in self.tasks)) if each]
 
     def take_turns(self) -> Iterator[Iteration]:
         failure: BaseException | None = None
@@ -117,13 +121,26 @@ class Search:
 
     def judge_waiting(self) -> Iterator[Iteration]:
         """What is waiting comes first, and does not count; a reply that was paid for comes next, and does."""
-        for campaign in self.campaigns:
+        for place, campaign in enumerate(self.campaigns, 1):
+            name = campaign.op.name + (f", op {place} of {len(self.campaigns)}" if len(self.campaigns) > 1 else "")
             with self.dropping_on_error(campaign):
-                for proposal in campaign.waiting(self.language) if self.account.seconds_left > 0 else ():
+                proposals = campaign.waiting(self.language) if self.account.seconds_left > 0 else []
+                for number, proposal in enumerate(proposals, 1):
                     if self.account.seconds_left > 0:
-                        self.account.note(campaign.op, iteration := campaign.run(proposal))
+                        with self.showing(f"{name}, candidate {number} of {len(proposals)}"):
+                            self.account.note(campaign.op, iteration := campaign.run(proposal))
                         yield iteration
                 self.ready[campaign] = campaign.paid_for()
+
+    @contextlib.contextmanager
+    def showing(self, name: str) -> Iterator[None]:
+        self.judging = Activity(name)
+        token = CURRENT.set(self.judging)
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
+            self.judging = None
 
     def ending(self) -> str:
         alone = len(self.campaigns) == 1
