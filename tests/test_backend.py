@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from workspaces import ROOT, environment, make_workspace, submit, write
 from evaluator.runtime.backend import put_in
 from evaluator.runtime.choosing import choose, graph_key
 from evaluator.runtime.graphs import GraphTrace
-from evaluator.runtime.host_time import arithmetic
+from evaluator.runtime.host_time import arithmetic, operations
 from ops.norm_linear import reference as norm_linear
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -236,7 +237,7 @@ def test_explain_takes_a_model_without_weights():
 
 @pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (2, True), (4, False)])
 def test_a_training_step_gets_only_the_ops_whose_time_on_the_host_it_hides(tmp_path, batch, dynamic):
-    """Unless it is a CUDA graph, or `agent optimize` has timed it."""
+    """Unless it is a CUDA graph, or `agent optimize` has timed it at no larger a size."""
     config, traces = transformers.LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=2), []
     with torch.device("meta"), torch.enable_grad():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -252,8 +253,10 @@ def test_a_training_step_gets_only_the_ops_whose_time_on_the_host_it_hides(tmp_p
     assert every >= {"linear_loss", "gated_mlp", "residual_norm"}
     assert chosen() == every if batch == 4 else "linear_loss" in chosen() and "residual_norm" not in chosen()
     shutil.copytree(ROOT / "kernels", library := tmp_path / "kernels")
-    write(library / f"_steps/{graph_key(*traces)}-sm_90-1.json", '{"left_out": {}}')
-    assert chosen(library) == every
+    for timed, expected in [(operations(*traces), every), (2 * operations(*traces), chosen()), (None, chosen())]:
+        note = json.dumps({"left_out": {}, "operations": timed})
+        write(library / f"_steps/{graph_key(*traces)}-sm_90-1.json", note)
+        assert chosen(library) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`agent optimize`: its plans of transformers' models, the search, and the whole step's verdict."""
 
+import json
 import re
 import subprocess
 import sys
@@ -116,7 +117,8 @@ def test_a_training_step_is_timed_and_compared_with_its_backward(workspace):
     record = try_steps(workspace, Script(script, []), TrialOrder(library=str(workspace.root / "kernels")), print)
     (graph,) = record.graphs
     assert graph.trains and 0 < graph.compiled.error < 1e-4 and record.optimizer.steps == 2
-    assert any(workspace.root.glob(f"kernels/_steps/{graph.key}-*.json"))
+    (note,) = workspace.root.glob(f"kernels/_steps/{graph.key}-*.json")
+    assert json.loads(note.read_text())["operations"] == graph.operations > 0
     assert "forward and backward" in (page := outcome_page(workspace, record)) and "The optimizer takes" in page
 
 

@@ -59,14 +59,16 @@ def try_steps(workspace: Workspace, script: Script, order: TrialOrder, say: Call
 def commit(workspace: Workspace, record: StepRecord) -> None:
     """A library's note on a graph has a name of its own, so that two people's never conflict. The latest holds.
 
-    One on a training step, even if empty, tells the backend that it need not estimate the host's time.
+    One on a training step, even if empty, tells the backend from what size it need not estimate the host's time.
     """
     files = {f"{FOLDER}/step-{record.name}.json": record.model_dump_json(indent=1) + "\n"}
-    for key, trains in {graph.key: graph.trains for graph in record.graphs}.items():
+    for key in dict.fromkeys(graph.key for graph in record.graphs):
         stem = f"{LIBRARY_FOLDER}/{key}-{record.machine.arch}"
         seals = {each.op: each.seal for each in record.left_out if each.graph == key}
-        if seals or trains or any(workspace.root.glob(f"{stem}-*.json")):
-            files[f"{stem}-{record.name}.json"] = json.dumps({"left_out": seals}, indent=1) + "\n"
+        timed = [graph.operations for graph in record.graphs if graph.key == key and graph.operations is not None]
+        if seals or timed or any(workspace.root.glob(f"{stem}-*.json")):
+            note = {"left_out": seals} | ({"operations": min(timed)} if timed else {})
+            files[f"{stem}-{record.name}.json"] = json.dumps(note, indent=1) + "\n"
     committer = Committer(workspace.root)
     with committer.locked():
         committer.commit(files, f"{record.script}: {record.compiled / record.optimized:.2f}x torch.compile")

@@ -104,6 +104,7 @@ class GraphTrial(BaseModel):
     optimized: Variant
     without: dict[str, Variant]
     trains: bool = False  # the times are of its forward and backward, and the errors of its gradients too
+    operations: float | None = None  # in its forward's products, if it trains and was timed without CUDA graphs
     host_share: float | None = None  # on a GPU: of a call's time with its ops, the part before the call returns
 
 

@@ -21,10 +21,11 @@ from evaluator.judge.node import card_locked, describe
 from evaluator.models.optimizers import OptimizerClock, synchronize
 from evaluator.models.records import GraphTrial, Trial, TrialOrder, Variant
 from evaluator.models.script import Step, run_script
-from evaluator.runtime.backend import ALWAYS, WITHOUT, inductor, put_in
+from evaluator.runtime.backend import ALWAYS, WITHOUT, has_cuda_graphs, inductor, put_in
 from evaluator.runtime.choosing import graph_key
 from evaluator.runtime.dataflow import memory_of
 from evaluator.runtime.graphs import EXAMPLE, needs_gradient, traces_of
+from evaluator.runtime.host_time import operations
 from evaluator.runtime.installed import Installed, installed
 from evaluator.runtime.masks import drop_causal_masks
 from evaluator.runtime.tracing import tensors_in
@@ -75,6 +76,7 @@ class Tried:
     seals: dict[str, str]
     written: list[int]  # of its inputs
     trains: bool
+    operations: float | None
     calls: int = 0
     args: tuple[Any, ...] = ()
     before: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -189,6 +191,7 @@ class Tried:
             optimized=found[best],
             without={name: found.get(name, found[COMPILED]) for name in self.places},
             trains=self.trains,
+            operations=self.operations,
             host_share=host_share,
         )
 
@@ -252,7 +255,8 @@ def main() -> None:
             if isinstance(each, torch.Tensor) and trace.writes[memory_of(each)]
         ]
         variants = {name: each for name, each in variants.items() if each}
-        graphs.append(tried := Tried(step, key, module.forward, variants, places, seals, written, trains))
+        counted = operations(trace) if trains and not has_cuda_graphs(inductor(step.mode, options)) else None
+        graphs.append(tried := Tried(step, key, module.forward, variants, places, seals, written, trains, counted))
         return tried
 
     with (clock := OptimizerClock()).running():
