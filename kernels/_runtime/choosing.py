@@ -12,7 +12,7 @@ import torch
 from .dataflow import Call
 from .dispatch import architecture
 from .graphs import GraphTrace
-from .host_time import unhidden
+from .host_time import operations, unhidden
 from .installed import Installed, installed
 from .matching import Finder, Match
 from .rewriting import layout
@@ -31,6 +31,18 @@ class Choice:
     unmasked: int = 0  # attentions whose mask gave way to `is_causal`
 
 
+@dataclass
+class Note:
+    """What `agent optimize` has found of a graph."""
+
+    left_out: dict[str, str] = field(default_factory=dict)  # by op, the promotion that did not help
+    operations: float | None = None  # of a training step that was timed without CUDA graphs
+
+    def has_timed(self, trace: GraphTrace) -> bool:
+        """A longer step hides no less of the host's time."""
+        return self.operations is not None and operations(trace) >= self.operations
+
+
 def graph_key(trace: GraphTrace) -> str:
     """The same for a model's step in every process and at every size of its inputs."""
     weights = [node.meta["example_value"] for node in trace.nodes if node.op == "placeholder"]
@@ -38,10 +50,10 @@ def graph_key(trace: GraphTrace) -> str:
     return hashlib.sha256(str([shapes, [call.name for call in trace.calls if call.name]]).encode()).hexdigest()[:16]
 
 
-def left_out(library: Path, trace: GraphTrace, arch: str | None) -> dict[str, str] | None:
-    """By op, the promotion that did not help. None if `agent optimize` has left no note on the graph."""
+def note_on(library: Path, trace: GraphTrace, arch: str | None) -> Note:
     latest = max((library / STEPS).glob(f"{graph_key(trace)}-{arch}-*.json"), default=None)
-    return json.loads(latest.read_bytes())["left_out"] if latest else None
+    found = json.loads(latest.read_bytes()) if latest else {}
+    return Note(found.get("left_out", {}), found.get("operations"))
 
 
 def largest(matches: Iterable[Match]) -> list[Match]:
@@ -89,11 +101,11 @@ def choose(
     finder, fitting = Finder(trace), list[Match]()
     devices = {result.example.device for call in trace.calls for result in call.results}
     archs = {device: arch or architecture(device) for device in devices}
-    unhelpful = {each: {} if afresh else left_out(library, whole or trace, each) for each in set(archs.values())}
+    notes = {each: Note() if afresh else note_on(library, whole or trace, each) for each in set(archs.values())}
 
     def objection(match: Match, op: Installed) -> str | None:
         here = archs[match.place.calls[0].results[0].example.device]
-        if (unhelpful[here] or {}).get(op.name) == op.seal:
+        if notes[here].left_out.get(op.name) == op.seal:
             return "`agent optimize` found that this model's step is no faster with it"
         return op.objection(match.point | {LAYOUT: layout(match)}, here)
 
@@ -105,7 +117,7 @@ def choose(
             finder.misses += [(op.name, why, match.place.calls[-1])] if why else []
             fitting += [] if why else [match]
     chosen = largest(fitting)
-    is_timed = any(note is not None for note in unhelpful.values())
+    is_timed = afresh or any(note.has_timed(whole or trace) for note in notes.values())
     slow = [] if always or graphed or is_timed else unhidden(trace, chosen)
     chosen = [match for match in chosen if match not in slow]
     taken = {call for match in chosen for call in match.place.calls}

@@ -31,9 +31,19 @@ def arithmetic(call: Call, size: Sizes) -> float:
     return 2 * size(product((first if "transpose" in call.name else call.results[0]).shape)) * inner
 
 
+def sizes_of(trace: GraphTrace) -> Sizes:
+    """In the call that was traced."""
+    return at({plain(each): hint(each) for each in examples_of(trace.nodes) if isinstance(each, torch.SymInt)})
+
+
+def operations(trace: GraphTrace) -> float:
+    size = sizes_of(trace)
+    return sum(arithmetic(call, size) for call in trace.calls)
+
+
 def unhidden(trace: GraphTrace, matches: Sequence[Match]) -> list[Match]:
     """Those for which the GPU would wait. An op keeps all its places or none, those with most arithmetic first."""
-    size = at({plain(each): hint(each) for each in examples_of(trace.nodes) if isinstance(each, torch.SymInt)})
+    size = sizes_of(trace)
 
     def busy(calls: Sequence[Call]) -> float:
         return IN_TRAINING * sum(arithmetic(call, size) for call in calls) / SUSTAINED
