@@ -76,6 +76,28 @@ def test_a_new_architecture_starts_from_the_champions_that_compile_for_it(tmp_pa
     assert len(before.kernels) == 2 and all_routes(workspace, "twice")["sm_90"] == before and not run()
 
 
+def test_a_run_that_is_stopped_after_a_win_goes_on_with_the_other_starts(tmp_path):
+    workspace = make_workspace(tmp_path / "acme")
+    git(workspace.root, "rm", "-rq", "ops/twice/start")
+    large = submit(workspace, "5 if BLOCK == 256 else 4")
+    small = submit(workspace, "2 if n == 64 else 20")
+
+    def run():
+        return iter(Search([campaign(workspace, arch="sm_80")], Tuner(), Limits(iters=0)))
+
+    first = next(run())
+    assert (first.verdict, first.parent) == ("WIN", large.iter) and first.source_hash != large.source_hash
+    assert [(each.verdict, each.parent) for each in run()] == [("WIN", small.iter)]
+    assert not list(run())
+
+
+def test_starts_wait_no_longer_once_another_kernel_has_won(tmp_path):
+    workspace = make_workspace(tmp_path / "acme")
+    assert campaign(workspace).waiting(None)
+    submit(workspace, "2")
+    assert not campaign(workspace).waiting(None)
+
+
 def test_a_long_run_says_which_op_and_candidate_it_is_at(tmp_path):
     workspace, shown = make_workspace(tmp_path / "acme"), []
     write(workspace.root / "ops/twice/start/other.py", costing(KERNEL, 3))

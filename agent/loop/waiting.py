@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from agent.history.lineage import heads
 from agent.history.record import Iteration
 from agent.history.store import History
+from agent.judging.knobs import family
 from agent.library.routes import all_routes
 from agent.prompt import context
 from agent.proposers import tuner
@@ -23,13 +24,13 @@ def waiting(
 ) -> list[Proposal]:
     """Champions from a merge or an earlier spec, and what was logged without a GPU.
 
-    Until something has won on this architecture, also the other ones' champions and the starting candidates.
+    Until something else has won on this architecture, also the other ones' champions and the starting candidates.
     """
     if not machine.gpu:
         return []
     iterations, promoted = history.entries(), all_routes(workspace, op.name).get(machine.arch)
     folders = {kernel.folder for kernel in promoted.kernels.values()} if promoted else set()
-    here = [each for each in iterations if each.gpu and each.arch == machine.arch]
+    here = [each for each in iterations if each.gpu and (each.arch, each.spec_hash) == (machine.arch, op.hash)]
     again = [each for each in iterations if each.rerouted and each.folder in folders]
     timed_once = {each.source_hash for each in iterations if each.gpu}
     timed_once |= {each.parent_hash for each in iterations if each.gpu and each.swept}  # under other knobs
@@ -45,12 +46,13 @@ def waiting(
         for each in again
     ]
     proposals += differentiable(workspace, op) if op.training else []
-    judged = {each.source_hash for each in here if each.spec_hash == op.hash}
-    if not any(each.spec_hash == op.hash and each.verdict == "WIN" for each in here):
-        starts = [
-            *champions_elsewhere(workspace, op, history, machine.arch),
-            *map(tuner.starting, workspace.starts(op.name)),
-        ]
+    judged = {each.source_hash for each in here}
+    elsewhere = list(champions_elsewhere(workspace, op, history, machine.arch))
+    starts = [*elsewhere, *map(tuner.starting, workspace.starts(op.name))]
+    families = {family(each.candidate) for each in starts if each.candidate}
+    if all(each.family in families for each in here if each.verdict == "WIN"):
+        swept = {each.family for each in here if each.swept}  # and logged under the knobs that were best
+        judged |= {each.candidate.hash for each in elsewhere if each.candidate and family(each.candidate) in swept}
         starts = [each for each in starts if each.candidate and context.speaks(each.candidate, language)]
         proposals += fitting(starts, judged, compiles)
     unjudged: dict[str, Proposal] = {}
