@@ -15,6 +15,7 @@ from evaluator.judge import ties
 from evaluator.judge.canonical import in_canonical_form
 from evaluator.judge.compare import TF32_UNIT, Comparison, explain, is_discrete, unit
 from evaluator.judge.decisions import FLOAT32_SLACK, Rounding, Selection, Slack
+from evaluator.judge.luck import without_bad_luck
 from evaluator.judge.nearest import comparable, is_biased, moved, nearest_between, nearest_rows, widened_by
 from evaluator.judge.oracle import Expected, Oracle
 from evaluator.judge.steering import Steer, following
@@ -44,6 +45,8 @@ def judged(oracle: Oracle, results: Tensors, expected: Expected, widen: float = 
     if verdict.problem and expected.case:
         excused = Leeway(oracle, expected, known).excused(results)
         verdict = compared(oracle, excused, results, expected, widen)
+        if verdict.problem and (lucky := without_bad_luck(oracle, excused, expected, widen)):
+            verdict = compared(oracle, lucky, results, expected, widen)
     if verdict.problem and (library := by_float8_library(oracle, expected)):
         verdict = compared(oracle, results, results, replace(expected, native=library, rounded=None), widen)
     return verdict

@@ -1,0 +1,76 @@
+"""Where one rounding decides a row's error, as between two large scores, PyTorch's own may be small by luck.
+
+The allowance is made from that error. So a few rows are judged against many draws of it. docs/judging.md has the rule.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from evaluator.judge.compare import ELEMENT_FACTOR, RMS_FACTOR, as_rows, errors, is_discrete, unit
+from evaluator.judge.oracle import Expected, Oracle, PassedOver
+from evaluator.shared.inputs import Tensors
+from evaluator.spec import cases
+from evaluator.spec.errors import InputError
+
+DRAWS = 64
+STEPS = (1, 1, 2, 4)  # of an input's last bit: few keep a near tie, and more outlast a sum with something larger
+FEW_ROWS, FEW_OF_MANY = 2, 1 / 32  # over more rows than that, luck evens out
+UNEVEN = 3  # the worst draw over the best; the errors of many roundings together vary less
+
+
+def without_bad_luck(oracle: Oracle, results: Tensors, expected: Expected, widen: float) -> Tensors | None:
+    """The results, with PyTorch's rows in place of the few where its error may be as large. None if that can't help."""
+    if not expected.exact:
+        return None
+    exact, native, suspects = expected.exact, expected.rounded or expected.native, Tensors()
+    for name, got in results.items():
+        if oracle.compare(got, name, expected, widen).passed:
+            continue
+        if is_discrete(native[name], exact[name]):
+            return None
+        ours = row_errors(got, exact[name], native[name].dtype)
+        suspects[name] = ours.topk(min(len(ours), max(FEW_ROWS, int(FEW_OF_MANY * len(ours))))).indices
+        if not oracle.compare(with_rows(got, native[name], suspects[name]), name, expected, widen).passed:
+            return None
+
+    def at_suspects(found: Tensors, right: Tensors) -> Tensors:
+        return {name: row_errors(found[name], right[name], native[name].dtype)[at] for name, at in suspects.items()}
+
+    draws = [at_suspects(native, exact)]
+    with contextlib.suppress(torch.OutOfMemoryError, PassedOver, InputError):  # fewer draws only excuse less
+        for other in nearby(oracle, expected):
+            if other.exact and all(other.native[name].shape == native[name].shape for name in suspects):
+                draws.append(at_suspects(other.rounded or other.native, other.exact))
+    excused = dict(results)
+    for name, ours in at_suspects(results, exact).items():
+        best, worst = torch.stack([each[name] for each in draws]).nan_to_num(posinf=0).aminmax(dim=0)
+        by_luck = (worst > UNEVEN * best) & (worst > ELEMENT_FACTOR * unit(native[name].dtype))
+        excused[name] = with_rows(results[name], native[name], suspects[name][by_luck & (ours <= RMS_FACTOR * worst)])
+    return excused
+
+
+def row_errors(got: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The worst of each row."""
+    return torch.cat([error.amax(dim=1) for error, _ in errors(got, exact, exact.to(dtype))])
+
+
+def with_rows(got: torch.Tensor, native: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return as_rows(got).index_copy(0, rows, as_rows(native)[rows].to(got.dtype)).view(got.shape)
+
+
+def nearby(oracle: Oracle, expected: Expected) -> Iterator[Expected]:
+    """The case again with other last bits in its 16-bit inputs, so that every rounding falls anew."""
+    assert expected.case
+    tensors, generator = expected.tensors, torch.Generator(oracle.device).manual_seed(0)
+    names = [name for name in cases.varied(oracle.spec, expected.case.point) if tensors[name].itemsize == 2]
+
+    def changed(tensor: torch.Tensor, steps: int) -> torch.Tensor:
+        most, factors = steps * torch.finfo(tensor.dtype).eps, torch.empty_like(tensor, dtype=torch.float32)
+        return factors.uniform_(1 - most, 1 + most, generator=generator).mul_(tensor).to(tensor.dtype)
+
+    for steps in itertools.islice(itertools.cycle(STEPS), DRAWS if names else 0):
+        others = {name: changed(tensors[name], steps) for name in names}
+        yield oracle.expected(expected.case, tensors | others, hurry=False)
