@@ -16,6 +16,7 @@ MAX_PARTS = 64
 
 @triton.jit
 def rounded(x):
+    """It holds only without `enable_fp_fusion`, which would make one fma of a product and the sum behind it."""
     return x.to(tl.bfloat16).to(tl.float32)
 
 
@@ -113,10 +114,10 @@ def run(q, k, v, cos, sin, keys, values, position, mask, q_gain, k_gain, eps):
     out = q.new_empty(q.shape)
     attend[(batch * kv_heads, parts, tiles)](
         q, cos, sin, keys, values, position, mask, q_gain, tops, weights, totals, eps, kv_heads, group, slots, span,
-        size, scale, KEYS, num_stages=STAGES,
+        size, scale, KEYS, num_stages=STAGES, enable_fp_fusion=False,
     )  # fmt: skip
     merge[(batch * heads,)](
         q, k, v, cos, sin, keys, values, position, mask, q_gain, k_gain, tops, weights, totals, out,
-        eps, heads, group, slots, parts, size, scale, MAX_PARTS, num_warps=8,
+        eps, heads, group, slots, parts, size, scale, MAX_PARTS, num_warps=8, enable_fp_fusion=False,
     )  # fmt: skip
     return out
