@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from evaluator.judge.boolean_masks import infinite_masks
 from evaluator.judge.compare import Comparison, compare
 from evaluator.judge.decisions import Rounding, Selection, Slack, slack_of_type
 from evaluator.judge.steering import WIDER as WIDER
@@ -85,9 +86,9 @@ class Oracle(Reference):
         if case.tensor and case.values in cases.LAYOUTS:  # these strides probe a candidate; PyTorch may refuse them
             tensors = tensors | {case.tensor: tensors[case.tensor].contiguous()}
         tensors = tensors | {name: laid_out(tensors[name], tensors[name].stride()) for name in self.written}
-        results = as_list(
-            getattr(self.module, function)(*inputs.arguments(self.spec, case, tensors)), self.spec.returns
-        )
+        with infinite_masks(self.op.reference):
+            returned = getattr(self.module, function)(*inputs.arguments(self.spec, case, tensors))
+        results = as_list(returned, self.spec.returns)
         if len(results) != len(self.spec.returns) or not all(isinstance(each, torch.Tensor) for each in results):
             raise TypeError(
                 f"the spec's `returns` names {len(self.spec.returns)} tensors, which is not what it returns"
