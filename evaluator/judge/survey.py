@@ -1,6 +1,5 @@
 """Times a candidate briefly against PyTorch at many points, and checks one output at each."""
 
-import contextlib
 import statistics
 import time
 
@@ -30,8 +29,7 @@ def survey(checks: Checks, points: list[Point], notes: list[str]) -> dict[str, f
         checks.session.child.waited = 0
         checks.session.ask("unstage")
         stages = [staged for at in batch if (staged := ready(measurement, points[at]))]
-        with contextlib.suppress(TooLarge, torch.OutOfMemoryError):
-            speeds |= timed(measurement, stages) if stages else {}
+        speeds |= timed(measurement, stages) if stages else {}
     checks.session.ask("unstage")
     return speeds
 
@@ -53,7 +51,15 @@ def ready(measurement: Measurement, point: Point) -> Staged | None:
 
 
 def timed(measurement: Measurement, stages: list[Staged]) -> dict[str, float]:
-    measurement.time_host(stages, turns=1)
-    measurement.time_gpu(stages, TURNS, sample=1)
+    """No speeds if the card has no room for the whole batch, in the judge or in a call."""
+    try:
+        measurement.time_host(stages, turns=1)
+        measurement.time_gpu(stages, TURNS, sample=1)
+    except (TooLarge, torch.OutOfMemoryError):
+        return {}
+    except Rejected as failed:
+        if measurement.session.child.ended or failed.status != "unchecked":
+            raise
+        return {}
     medians = {each.key: [statistics.median(each.gpu[name]) for name in each.names] for each in stages}
     return {key: float(f"{theirs / ours:.3g}") for key, (ours, theirs) in medians.items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from evaluator import Contest, Job, Op, Race, candidate_from, read_candidate, read_op
+from evaluator.judge.survey import BATCH
 
 pytestmark = pytest.mark.gpu
 
@@ -217,3 +218,16 @@ def test_8_bit_products_may_be_as_coarse_as_pytorchs_and_no_more(executor, terms
     candidate, op = candidate_from({"kernel.py": FLOAT8.format(terms=terms)}), read_op(ROOT / "ops/fp8_gemm")
     found = judge(executor, candidate, op, contests=[], probe=True)
     assert found.status == status, found.reason
+
+
+@pytest.mark.parametrize("error, status", [("torch.OutOfMemoryError", "passed"), ("RuntimeError", "crashed")])
+def test_a_survey_goes_on_when_a_timed_call_finds_no_room(executor, error, status):
+    """The two calls that warm it up succeed."""
+    failing = f"    calls.append(len(x))\n    if calls.count(77_777) > 2:\n        raise {error}\n    out = "
+    launcher = LAUNCHER.replace("    out = ", failing) + "\n\ncalls = []\n"
+    survey = [{"n": 77_777 + more} for more in range(BATCH + 1)]
+
+    found = judge(executor, cuda(HONEST, launcher), survey=survey)
+
+    assert found.status == status, found.reason
+    assert list(found.surveyed) == ([f"n={77_777 + BATCH}"] if status == "passed" else [])
