@@ -16,6 +16,7 @@ from evaluator.spec import cases
 from evaluator.spec.errors import InputError
 
 DRAWS = 64
+FLOAT32_DRAWS = 16  # these keep every near tie, so fewer will do
 STEPS = (1, 1, 2, 4)  # of an input's last bit: few keep a near tie, and more outlast a sum with something larger
 FEW_ROWS, FEW_OF_MANY = 2, 1 / 32  # over more rows than that, luck evens out
 UNEVEN = 3  # the worst draw over the best; the errors of many roundings together vary less
@@ -39,16 +40,18 @@ def without_bad_luck(oracle: Oracle, results: Tensors, expected: Expected, widen
     def at_suspects(found: Tensors, right: Tensors) -> Tensors:
         return {name: row_errors(found[name], right[name], native[name].dtype)[at] for name, at in suspects.items()}
 
-    draws = [at_suspects(native, exact)]
-    with contextlib.suppress(torch.OutOfMemoryError, PassedOver, InputError):  # fewer draws only excuse less
-        for other in nearby(oracle, expected):
-            if other.exact and all(other.native[name].shape == native[name].shape for name in suspects):
-                draws.append(at_suspects(other.rounded or other.native, other.exact))
-    excused = dict(results)
-    for name, ours in at_suspects(results, exact).items():
-        best, worst = torch.stack([each[name] for each in draws]).nan_to_num(posinf=0).aminmax(dim=0)
-        by_luck = (worst > UNEVEN * best) & (worst > ELEMENT_FACTOR * unit(native[name].dtype))
-        excused[name] = with_rows(results[name], native[name], suspects[name][by_luck & (ours <= RMS_FACTOR * worst)])
+    excused, our_errors = dict(results), at_suspects(results, exact)
+    for itemsize, count in [(2, DRAWS), (4, FLOAT32_DRAWS)]:
+        draws = [at_suspects(native, exact)]
+        with contextlib.suppress(torch.OutOfMemoryError, PassedOver, InputError):  # fewer draws only excuse less
+            for other in nearby(oracle, expected, itemsize, count):
+                if other.exact and all(other.native[name].shape == native[name].shape for name in suspects):
+                    draws.append(at_suspects(other.rounded or other.native, other.exact))
+        for name, ours in our_errors.items():
+            best, worst = torch.stack([each[name] for each in draws]).nan_to_num(posinf=0).aminmax(dim=0)
+            by_luck = (worst > UNEVEN * best) & (worst > ELEMENT_FACTOR * unit(native[name].dtype))
+            rows = suspects[name][by_luck & (ours <= RMS_FACTOR * worst)]
+            excused[name] = with_rows(excused[name], native[name], rows)
     return excused
 
 
@@ -61,16 +64,23 @@ def with_rows(got: torch.Tensor, native: torch.Tensor, rows: torch.Tensor) -> to
     return as_rows(got).index_copy(0, rows, as_rows(native)[rows].to(got.dtype)).view(got.shape)
 
 
-def nearby(oracle: Oracle, expected: Expected) -> Iterator[Expected]:
-    """The case again with other last bits in its 16-bit inputs, so that every rounding falls anew."""
+def nearby(oracle: Oracle, expected: Expected, itemsize: int, count: int) -> Iterator[Expected]:
+    """The case again with other last bits in its inputs of that size, so that every rounding falls anew.
+
+    A last bit of 16 parts two sums that float32 can hardly tell apart. So for size 4, 16-bit inputs become float32.
+    """
     assert expected.case
-    tensors, generator = expected.tensors, torch.Generator(oracle.device).manual_seed(0)
-    names = [name for name in cases.varied(oracle.spec, expected.case.point) if tensors[name].itemsize == 2]
+    generator = torch.Generator(oracle.device).manual_seed(0)
+    tensors = {
+        name: each.float() if itemsize == 4 and each.dtype in (torch.float16, torch.bfloat16) else each
+        for name, each in expected.tensors.items()
+    }
+    names = [name for name in cases.varied(oracle.spec, expected.case.point) if tensors[name].itemsize == itemsize]
 
     def changed(tensor: torch.Tensor, steps: int) -> torch.Tensor:
         most, factors = steps * torch.finfo(tensor.dtype).eps, torch.empty_like(tensor, dtype=torch.float32)
         return factors.uniform_(1 - most, 1 + most, generator=generator).mul_(tensor).to(tensor.dtype)
 
-    for steps in itertools.islice(itertools.cycle(STEPS), DRAWS if names else 0):
+    for steps in itertools.islice(itertools.cycle(STEPS), count if names else 0):
         others = {name: changed(tensors[name], steps) for name in names}
         yield oracle.expected(expected.case, tensors | others, hurry=False)

@@ -223,7 +223,8 @@ def test_8_bit_products_may_be_as_coarse_as_pytorchs_and_no_more(executor, terms
 @pytest.mark.parametrize("error, status", [("torch.OutOfMemoryError", "passed"), ("RuntimeError", "crashed")])
 def test_a_survey_goes_on_when_a_timed_call_finds_no_room(executor, error, status):
     """The two calls that warm it up succeed."""
-    failing = f"    calls.append(len(x))\n    if calls.count(77_777) > 2:\n        raise {error}\n    out = "
+    third = "len(x) == 77_777 and calls.count(len(x)) > 2"
+    failing = f"    calls.append(len(x))\n    if {third}:\n        raise {error}\n    out = "
     launcher = LAUNCHER.replace("    out = ", failing) + "\n\ncalls = []\n"
     survey = [{"n": 77_777 + more} for more in range(BATCH + 1)]
 
