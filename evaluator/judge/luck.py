@@ -5,6 +5,7 @@ The allowance is made from that error. So a few rows are judged against many dra
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -17,6 +18,7 @@ from evaluator.spec.errors import InputError
 
 DRAWS = 64
 FLOAT32_DRAWS = 16  # these keep every near tie, so fewer will do
+FLOAT32_MOST = 1  # the error of a row of zeros: float32's rounding excuses only less
 STEPS = (1, 1, 2, 4)  # of an input's last bit: few keep a near tie, and more outlast a sum with something larger
 FEW_ROWS, FEW_OF_MANY = 2, 1 / 32  # over more rows than that, luck evens out
 UNEVEN = 3  # the worst draw over the best; the errors of many roundings together vary less
@@ -41,7 +43,7 @@ def without_bad_luck(oracle: Oracle, results: Tensors, expected: Expected, widen
         return {name: row_errors(found[name], right[name], native[name].dtype)[at] for name, at in suspects.items()}
 
     excused, our_errors = dict(results), at_suspects(results, exact)
-    for itemsize, count in [(2, DRAWS), (4, FLOAT32_DRAWS)]:
+    for itemsize, count, most in [(2, DRAWS, math.inf), (4, FLOAT32_DRAWS, FLOAT32_MOST)]:
         draws = [at_suspects(native, exact)]
         with contextlib.suppress(torch.OutOfMemoryError, PassedOver, InputError):  # fewer draws only excuse less
             for other in nearby(oracle, expected, itemsize, count):
@@ -50,7 +52,7 @@ def without_bad_luck(oracle: Oracle, results: Tensors, expected: Expected, widen
         for name, ours in our_errors.items():
             best, worst = torch.stack([each[name] for each in draws]).nan_to_num(posinf=0).aminmax(dim=0)
             by_luck = (worst > UNEVEN * best) & (worst > ELEMENT_FACTOR * unit(native[name].dtype))
-            rows = suspects[name][by_luck & (ours <= RMS_FACTOR * worst)]
+            rows = suspects[name][by_luck & (ours <= RMS_FACTOR * worst) & (ours < most)]
             excused[name] = with_rows(excused[name], native[name], rows)
     return excused
 
